@@ -1,0 +1,1 @@
+"""Scenes, their features, and how both are stored and batched."""

@@ -1,0 +1,138 @@
+"""Dataset folders: one JSON line a scene, checked as it is read."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import numpy as np
+from jaxtyping import Float, Int
+
+from sgg_jax.data.scenes import ImageId, Scene
+from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, Vocabulary, read_vocabulary
+from sgg_jax.errors import SggError, located
+from sgg_jax.files import read_json_lines
+
+SPLITS = ("train", "val", "test")
+MAX_BOXES = 300
+
+Coordinate = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+Side = Annotated[float, msgspec.Meta(ge=1, le=1e9)]
+BoxIndex = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+
+
+class ObjectsRecord(msgspec.Struct, gc=False):
+    """What a line of annotations and a line of predictions have in common."""
+
+    image_id: ImageId
+    boxes: list[tuple[Coordinate, Coordinate, Coordinate, Coordinate]]
+    labels: list[str]
+
+    def arrays(
+        self, index: ClassIndex
+    ) -> tuple[Float[np.ndarray, "objects 4"], Int[np.ndarray, " objects"]]:
+        if len(self.boxes) != len(self.labels):
+            raise SggError(f"{len(self.boxes)} boxes but {len(self.labels)} labels")
+        labels = np.array([index[name] for name in self.labels], np.int32)
+        return np.array(self.boxes, np.float32).reshape(-1, 4), labels
+
+    def indexed(self, rows: Sequence[Any], index: ClassIndex) -> Int[np.ndarray, "rows 3"]:
+        """Turns rows that start with [subject, "predicate", object] into indices."""
+        flat = [value for row in rows for value in (row[0], index[row[1]], row[2])]
+        triples = np.array(flat, np.int32).reshape(-1, 3)
+        if len(rows) and triples[:, ::2].max() >= len(self.boxes):
+            row = rows[triples[:, ::2].max(axis=1).argmax()]
+            raise SggError(
+                f"{list(row)} points past the {len(self.boxes)} boxes, which count from 0"
+            )
+        return triples
+
+
+class SceneRecord(ObjectsRecord, gc=False):
+    width: Side
+    height: Side
+    relations: list[tuple[BoxIndex, str, BoxIndex]]
+    file: str | None = None
+
+    def scene(self, vocabulary: Vocabulary) -> Scene:
+        if len(self.boxes) > MAX_BOXES:
+            raise SggError(f"{len(self.boxes)} boxes; the limit is {MAX_BOXES} an image")
+        for number, (x1, y1, x2, y2) in enumerate(self.boxes):
+            if x2 < x1 or y2 < y1:
+                raise SggError(
+                    f"box {number}, {[x1, y1, x2, y2]}, is inverted; boxes are x1, y1, x2, y2"
+                )
+        boxes, labels = self.arrays(vocabulary.object_index)
+        if len(boxes) and boxes.max() < 1.5 and min(self.width, self.height) > 2:
+            raise SggError("the boxes look normalised to [0, 1]; give them in pixels")
+        relations = self.indexed(self.relations, vocabulary.predicate_index)
+        return Scene(
+            self.image_id, self.width, self.height, boxes, labels, relations, self.file or ""
+        )
+
+
+Record = TypeVar("Record", bound=ObjectsRecord)
+
+
+def read_records(path: Path, kind: type[Record]) -> Iterator[tuple[str, Record]]:
+    """Yields `FILE:LINE` and the record of each image. The ids 17 and "17" are one image."""
+    seen: set[str] = set()
+    for place, record in read_json_lines(path, kind):
+        if str(record.image_id) in seen:
+            raise SggError(f"{place}: image {record.image_id!r} appears a second time")
+        seen.add(str(record.image_id))
+        yield place, record
+
+
+def read_scenes(path: Path, vocabulary: Vocabulary) -> Iterator[Scene]:
+    for place, record in read_records(path, SceneRecord):
+        with located(place):
+            scene = record.scene(vocabulary)
+        yield scene
+
+
+def parse_scene(record: Mapping[str, Any], vocabulary: Vocabulary) -> Scene:
+    """Reads a dictionary in the dataset format, in which the id and relations are optional."""
+    fields = msgspec.to_builtins({"image_id": 0, "relations": [], **record}, enc_hook=_as_list)
+    try:
+        return msgspec.convert(fields, SceneRecord, strict=False).scene(vocabulary)
+    except msgspec.ValidationError as error:
+        raise SggError(f"not a scene: {error}") from None
+
+
+def _as_list(array: Any) -> Any:
+    return array.tolist()
+
+
+def names_found(paths: Iterable[Path]) -> Vocabulary:
+    objects: set[str] = set()
+    predicates: set[str] = set()
+    for path in paths:
+        for _, record in read_json_lines(path, SceneRecord):
+            objects.update(record.labels)
+            predicates.update(predicate for _, predicate, _ in record.relations)
+    return Vocabulary((), ()).extended(objects, predicates)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    vocabulary: Vocabulary
+    splits: Mapping[str, Sequence[Scene]]
+
+
+def read_dataset(folder: Path) -> Dataset:
+    if not folder.is_dir():
+        raise SggError(f"{folder}: no such dataset folder")
+    files: dict[str, Path] = {}
+    for split in SPLITS:
+        found = [p for end in ("jsonl", "jsonl.gz") if (p := folder / f"{split}.{end}").exists()]
+        if len(found) > 1:
+            raise SggError(f"{folder}: both {found[0].name} and {found[1].name} exist; keep one")
+        files.update((split, path) for path in found)
+    if not files:
+        raise SggError(f"{folder}: holds no train, val or test file (.jsonl or .jsonl.gz)")
+    listed = folder / FILE_NAME
+    vocabulary = read_vocabulary(listed) if listed.exists() else names_found(files.values())
+    splits = {split: list(read_scenes(path, vocabulary)) for split, path in files.items()}
+    return Dataset(vocabulary, splits)

@@ -1,0 +1,126 @@
+"""Generated scenes, so that the whole product runs with no download.
+
+A scene is a few arrangements (a person above a horse, a cup above a table) and some bystanders.
+Each arrangement hides one of several interactions, with a long tail. Labels and boxes are drawn
+before the interaction, so only the features reveal it. Some interactions have synonyms, which
+nothing reveals.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from sgg_jax.data.dataset import Dataset
+from sgg_jax.data.scenes import Features, FeatureSpec, Scene, union_count, union_pairs, union_rows
+from sgg_jax.data.store import Extract
+from sgg_jax.data.vocabulary import Vocabulary
+
+NAME = ":demo"
+SPEC = FeatureSpec("demo", 1, roi_dim=32, union_dim=32, directed=False, detector_logits=True)
+_SCENES = {"train": 2000, "val": 200, "test": 500}
+_WIDTH, _HEIGHT = 640, 480
+
+
+class _Arrangement(NamedTuple):
+    subject: str
+    object: str
+    offset: tuple[float, float]  # of the subject's centre, in the object's width and height
+    interactions: tuple[tuple[str, ...], ...]  # commonest first; each with its synonyms
+
+
+_ON, _NEAR = ("on",), ("near", "next to")
+_HOLDING, _WEARING = ("holding", "carrying"), ("wearing", "wears")
+_ARRANGEMENTS = (
+    _Arrangement("cup", "table", (0.0, -0.6), (_ON, ("falling off",))),
+    _Arrangement("person", "hat", (0.0, 2.5), (_WEARING, _HOLDING)),
+    _Arrangement("person", "horse", (0.0, -0.5), (_ON, ("riding",), ("standing on",))),
+    _Arrangement("person", "cup", (1.5, 0.0), (_HOLDING, ("drinking from",), ("washing",))),
+    _Arrangement("dog", "bench", (0.0, -0.5), (_ON, ("lying on",), ("standing on",))),
+    _Arrangement("person", "bike", (0.0, -0.4), (_ON, ("riding",), ("washing",))),
+    _Arrangement("person", "dog", (1.0, -0.3), (_NEAR, ("feeding",), ("watching",))),
+    _Arrangement("book", "table", (0.2, -0.6), (_ON, ("lying on",), ("falling off",))),
+    _Arrangement("person", "book", (-1.2, 0.0), (_HOLDING, ("reading",))),
+    _Arrangement("horse", "tree", (0.8, 0.3), (_NEAR, ("eating",))),
+)
+_SIZES = {
+    "bench": (150, 70), "bike": (120, 90), "book": (40, 30), "cup": (25, 30), "dog": (80, 60),
+    "hat": (35, 25), "horse": (170, 140), "person": (60, 160), "table": (160, 90),
+    "tree": (130, 220),
+}  # fmt: skip
+_INTERACTIONS = sorted({words for a in _ARRANGEMENTS for words in a.interactions})
+VOCABULARY = Vocabulary(tuple(_SIZES), tuple(sorted(w for words in _INTERACTIONS for w in words)))
+
+
+def draw(seed: int) -> tuple[Dataset, Extract]:
+    """The demo's dataset, and the function that gives its scenes' features."""
+    artist = _Artist(np.random.default_rng(seed))
+    features: list[Features] = []
+    splits: dict[str, list[Scene]] = {name: [] for name in _SCENES}
+    for name, count in _SCENES.items():
+        for _ in range(count):
+            scene, seen = artist.draw(image_id=len(features))
+            splits[name].append(scene)
+            features.append(seen)
+
+    def extract(scenes: Sequence[Scene]) -> Features:
+        columns = zip(*(features[int(scene.image_id)] for scene in scenes), strict=True)
+        return Features(*map(np.concatenate, columns))
+
+    return Dataset(VOCABULARY, splits), extract
+
+
+class _Artist:
+    def __init__(self, random: np.random.Generator) -> None:
+        self._random = random
+        self._class_looks = random.normal(0, 0.8, (len(_SIZES) + 1, SPEC.roi_dim))
+        self._poses = random.normal(0, 0.4, (len(_INTERACTIONS), SPEC.roi_dim))
+        self._contacts = random.normal(0, 0.4, (len(_INTERACTIONS), SPEC.union_dim))
+
+    def _long_tailed(self, choices: int, ratio: float) -> int:
+        """An index, each `ratio` times as likely as the one before."""
+        return int(self._random.geometric(1 - ratio) - 1) % choices
+
+    def _size(self, name: str) -> Float[np.ndarray, "2"]:
+        return self._random.uniform(0.7, 1.3, 2) * _SIZES[name]
+
+    def _place(self) -> Float[np.ndarray, "2"]:
+        return (0.15 + 0.7 * self._random.random(2)) * (_WIDTH, _HEIGHT)
+
+    def draw(self, image_id: int) -> tuple[Scene, Features]:
+        random = self._random
+        names, centres, sizes, relations, interactions = [], [], [], [], []
+        for _ in range(random.integers(1, 5)):
+            arrangement = _ARRANGEMENTS[self._long_tailed(len(_ARRANGEMENTS), 0.85)]
+            centre, size = self._place(), self._size(arrangement.object)
+            words = arrangement.interactions[self._long_tailed(len(arrangement.interactions), 0.3)]
+            predicate = VOCABULARY.predicate_index[words[self._long_tailed(len(words), 0.4)]]
+            relations.append((len(names), predicate, len(names) + 1))
+            interactions.append(_INTERACTIONS.index(words))
+            names += [arrangement.subject, arrangement.object]
+            centres += [centre + size * (random.normal(0, 0.1, 2) + arrangement.offset), centre]
+            sizes += [self._size(arrangement.subject), size]
+        for label in random.integers(len(_SIZES), size=random.integers(0, 5)):
+            names.append(VOCABULARY.objects[label])
+            centres.append(self._place())
+            sizes.append(self._size(names[-1]))
+
+        count, rows = len(names), np.array(relations, np.int32)
+        labels = np.array([VOCABULARY.object_index[name] for name in names], np.int32)
+        middle, half = np.array(centres), np.array(sizes) / 2
+        boxes = np.hstack([middle - half, middle + half]).clip(0, (_WIDTH, _HEIGHT) * 2).round()
+        roi = self._class_looks[labels] + random.normal(size=(count, SPEC.roi_dim))
+        roi[rows[:, 0]] += self._poses[interactions]
+        union = random.normal(size=(union_count(count, SPEC.directed), SPEC.union_dim))
+        union[union_rows(rows[:, ::2], count, SPEC.directed)] += self._contacts[interactions]
+        logits = random.normal(size=(count, len(_SIZES) + 1))
+        logits[np.arange(count), labels] += 2.5
+
+        # Shuffled, so that a box's place in the list says nothing.
+        order = random.permutation(count)
+        rows[:, ::2] = np.argsort(order)[rows[:, ::2]]
+        old_pairs = order[union_pairs(count, SPEC.directed)]
+        union = union[union_rows(old_pairs, count, SPEC.directed)]
+        scene = Scene(image_id, _WIDTH, _HEIGHT, boxes[order].astype(np.float32), labels[order], rows)
+        return scene, Features(roi[order], union, logits[order])

@@ -1,0 +1,25 @@
+"""Opening the store that a config or a flag names."""
+
+import io
+from pathlib import Path
+
+from sgg_jax.data import demo
+from sgg_jax.data.store import Store, store_file, write_store
+from sgg_jax.errors import SggError
+
+
+def open_store(source: str | Path) -> Store:
+    """Opens the store at a path, or draws the demo's scenes for the name `:demo`."""
+    if str(source) == demo.NAME:
+        memory = io.BytesIO()
+        dataset, extract = demo.draw(seed=0)
+        write_store(memory, dataset, demo.SPEC, extract)
+        return Store(memory, demo.NAME)
+    path = store_file(Path(source).expanduser())
+    if not path.exists():
+        raise SggError(
+            f"{source}: no feature store there. Make one with `python data_prep/extract.py "
+            f"--dataset DATASET --extractor layout --out {source}`, or try the demo, which "
+            "needs no data: `python train.py --config configs/dist.py:demo`"
+        )
+    return Store(path, str(path.resolve()))

@@ -1,0 +1,79 @@
+"""What the training split says about classes: the frequency table and the triples seen."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sgg_jax import boxes
+from sgg_jax.data.scenes import Scene, ordered_pairs
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.errors import SggError
+from sgg_jax.files import written_whole
+
+MAX_TABLE_ENTRIES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Statistics:
+    counts: Int[np.ndarray, "classes classes predicates"]  # by subject, object and predicate
+    seen_triples: Int[np.ndarray, "triples 3"]  # subject class, predicate, object class
+
+    def probabilities(self) -> Float[np.ndarray, "classes classes predicates"]:
+        """P(predicate | subject class, object class), where predicate 0 is the background."""
+        return np.divide(self.counts, self.counts.sum(-1, keepdims=True), dtype=np.float32)
+
+    def save(self, path: Path) -> None:
+        with written_whole(path) as scratch:
+            np.savez_compressed(scratch, counts=self.counts, seen_triples=self.seen_triples)
+
+    @classmethod
+    def load(cls, path: Path) -> "Statistics":
+        with np.load(path, allow_pickle=False) as arrays:
+            return cls(arrays["counts"], arrays["seen_triples"])
+
+
+def class_triples(
+    relations: Int[np.ndarray, "relations 3"], labels: Int[np.ndarray, " objects"]
+) -> Int[np.ndarray, "relations 3"]:
+    """Replaces each relation's two boxes by their classes."""
+    triples = relations.copy()
+    triples[:, ::2] = labels[relations[:, ::2]]
+    return triples
+
+
+def count_statistics(
+    scenes: Iterable[Scene], vocabulary: Vocabulary, overlapping_only: bool = True
+) -> Statistics:
+    """Counts as Neural Motifs does.
+
+    With `overlapping_only`, a relation counts only if its boxes overlap, and a scene only if it
+    has such a relation. The background count is one plus the number of overlapping pairs,
+    annotated or not. Every relation counts as seen, overlapping or not.
+    """
+    classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
+    if classes * classes * predicates > MAX_TABLE_ENTRIES:
+        raise SggError(
+            f"{classes - 1} object classes and {predicates - 1} predicates need a frequency "
+            f"table of more than {MAX_TABLE_ENTRIES:,} entries, which is the limit"
+        )
+    counts = np.zeros((classes, classes, predicates), np.int32)
+    counts[..., 0] = 1
+    seen = np.zeros(counts.shape, bool)
+    for scene in scenes:
+        subject, predicate, object_ = class_triples(scene.relations, scene.labels).T
+        seen[subject, object_, predicate] = True
+        pairs = ordered_pairs(len(scene.boxes))
+        if overlapping_only:
+            shared = boxes.extent(boxes.intersection(scene.boxes[:, None], scene.boxes)).min(-1)
+            kept = shared[scene.relations[:, 0], scene.relations[:, 2]] > 0
+            subject, predicate, object_ = subject[kept], predicate[kept], object_[kept]
+            # For the background, boxes that share only an edge do not overlap.
+            overlapping = shared[pairs[:, 0], pairs[:, 1]] > 1
+            pairs = pairs[overlapping] if overlapping.any() else pairs
+        if len(predicate):
+            np.add.at(counts, (subject, object_, predicate), 1)
+            np.add.at(counts, (*scene.labels[pairs].T, 0), 1)
+    return Statistics(counts, np.argwhere(seen)[:, [0, 2, 1]].astype(np.int32))

@@ -1,0 +1,72 @@
+"""Class names and their indices. Index 0 is the background, so the first name has index 1."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from sgg_jax.errors import SggError, located
+from sgg_jax.files import read_json
+
+FILE_NAME = "vocabulary.json"
+
+
+def _canonical(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())
+
+
+class ClassIndex(dict[str, int]):
+    """Looks indices up by name. An unknown name is an error, or with `grow` gets a new index."""
+
+    def __init__(self, kind: str, names: Iterable[str], grow: bool = False) -> None:
+        super().__init__((_canonical(name), index) for index, name in enumerate(names, 1))
+        self._kind, self._grow = kind, grow
+
+    def __missing__(self, name: str) -> int:
+        name = _canonical(name)
+        if name not in self and not self._grow:
+            raise SggError(f"the {self._kind} {name!r} is not in the vocabulary")
+        return self.setdefault(name, len(self) + 1)
+
+    def renumbering(self, names: Sequence[str]) -> Int[np.ndarray, " classes"]:
+        """For each index of `names`, the index here; 0 for the background and unknown names."""
+        return np.array([0, *(self.get(_canonical(name), 0) for name in names)], np.int32)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    objects: tuple[str, ...]
+    predicates: tuple[str, ...]
+
+    @cached_property
+    def object_index(self) -> ClassIndex:
+        return ClassIndex("object class", self.objects)
+
+    @cached_property
+    def predicate_index(self) -> ClassIndex:
+        return ClassIndex("predicate", self.predicates)
+
+    def extended(self, objects: Iterable[str], predicates: Iterable[str]) -> "Vocabulary":
+        """Adds the names that are new, in alphabetical order, so that no index changes."""
+        new_objects = set(map(_canonical, objects)).difference(self.object_index)
+        new_predicates = set(map(_canonical, predicates)).difference(self.predicate_index)
+        return Vocabulary(
+            (*self.objects, *sorted(new_objects)), (*self.predicates, *sorted(new_predicates))
+        )
+
+
+def read_vocabulary(path: Path) -> Vocabulary:
+    vocabulary = read_json(path, Vocabulary)
+    with located(path):
+        for names in (vocabulary.objects, vocabulary.predicates):
+            for name, count in Counter(map(_canonical, names)).items():
+                if count > 1:
+                    raise SggError(f"{name!r} is listed {count} times")
+                if name == "__background__":
+                    raise SggError("remove '__background__'; the background class is implied")
+    return vocabulary

@@ -1,0 +1,1 @@
+"""The one evaluator that serves runs and predictions files."""

@@ -1,0 +1,1 @@
+"""Extractors, which turn a dataset into a feature store."""

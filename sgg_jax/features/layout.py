@@ -1,0 +1,79 @@
+"""Features from box geometry alone, for datasets without photos.
+
+The visual branch of a model is linear in the union feature, so each measurement comes with soft
+bins of its range, which let that branch give any response to it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from sgg_jax import boxes as geometry
+from sgg_jax.data.scenes import Features, FeatureSpec, Scene, ordered_pairs
+from sgg_jax.data.store import offsets
+
+_BIN_CENTRES = np.linspace(-1, 1, 5, dtype=np.float32)
+SPEC = FeatureSpec("layout", 1, roi_dim=60, union_dim=120, directed=True, detector_logits=False)
+
+
+def extract(scenes: Sequence[Scene]) -> Features:
+    counts = [len(scene.boxes) for scene in scenes]
+    boxes = np.concatenate([scene.boxes for scene in scenes])
+    sizes = np.repeat(np.array([(s.width, s.height) for s in scenes], np.float32), counts, axis=0)
+    starts = offsets(counts)[:-1]
+    pairs = np.concatenate([ordered_pairs(n) + at for n, at in zip(counts, starts, strict=True)])
+    return Features(
+        roi=_with_bins(_box_measurements(boxes, sizes)),
+        union=_with_bins(_pair_measurements(boxes[pairs[:, 0]], boxes[pairs[:, 1]])),
+    )
+
+
+def _centre(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, "boxes 2"]:
+    return (boxes[:, :2] + boxes[:, 2:]) / 2
+
+
+def _box_measurements(
+    boxes: Float[np.ndarray, "objects 4"], sizes: Float[np.ndarray, "objects 2"]
+) -> Float[np.ndarray, "objects 10"]:
+    """Corners, centre, sides, area and aspect ratio, relative to the image."""
+    extent = geometry.extent(boxes)
+    log_sides = np.log(extent / sizes)
+    return np.column_stack([
+        2 * boxes / np.tile(sizes, 2) - 1,
+        2 * _centre(boxes) / sizes - 1,
+        1 + log_sides / 2,
+        1 + log_sides.sum(axis=1) / 4,
+        np.tanh(np.log(extent[:, 0] / extent[:, 1])),
+    ])  # fmt: skip
+
+
+def _pair_measurements(
+    subjects: Float[np.ndarray, "pairs 4"], objects: Float[np.ndarray, "pairs 4"]
+) -> Float[np.ndarray, "pairs 20"]:
+    """Where the subject lies relative to the object, whatever their place in the image."""
+    subject_extent, object_extent = geometry.extent(subjects), geometry.extent(objects)
+    shared = geometry.intersection(subjects, objects)
+    shared_extent = geometry.extent(shared)  # negative across a gap
+    union_extent = subject_extent + object_extent - shared_extent
+    offset = _centre(subjects) - _centre(objects)
+    log_ratio = np.log(subject_extent / object_extent)
+    return np.column_stack([
+        np.tanh(offset / subject_extent),
+        np.tanh(offset / object_extent),
+        (subjects - objects) / np.tile(union_extent, 2),
+        np.tanh(log_ratio / 2),
+        np.tanh(log_ratio.sum(axis=1) / 4),
+        shared_extent / np.maximum(np.minimum(subject_extent, object_extent), -shared_extent),
+        shared_extent / union_extent,
+        2 * geometry.area(shared) / geometry.area(subjects) - 1,
+        2 * geometry.area(shared) / geometry.area(objects) - 1,
+        2 * np.sqrt(geometry.iou(subjects, objects)) - 1,
+        offset / (np.linalg.norm(offset, axis=1, keepdims=True) + 1),
+    ])  # fmt: skip
+
+
+def _with_bins(measurements: Float[np.ndarray, "rows m"]) -> Float[np.ndarray, "rows 6*m"]:
+    values = measurements.clip(-1, 1)
+    bins = [np.maximum(1 - 2 * np.abs(values - centre), 0) for centre in _BIN_CENTRES]
+    return np.hstack([values, *bins])

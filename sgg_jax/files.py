@@ -1,0 +1,79 @@
+"""Reading JSON with errors that name the place, and writing files whole or not at all."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import msgspec
+
+from sgg_jax.errors import SggError, located
+
+T = TypeVar("T")
+
+MAX_LINE_CHARACTERS = 64 << 20
+_UNREADABLE = (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error)
+
+
+def _open_text(path: Path) -> IO[str]:
+    if not path.exists():
+        raise SggError(f"{path}: no such file")
+    opener: Any = gzip.open if path.suffix == ".gz" else open
+    return opener(path, "rt", encoding="utf-8-sig")
+
+
+def _decode(text: str, kind: type[T]) -> T:
+    try:
+        # Not strict, because data frames write the index 1 as 1.0 or "1".
+        return msgspec.json.decode(text, type=kind, strict=False)
+    except msgspec.DecodeError as error:
+        raise SggError(str(error)) from None
+
+
+def read_lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Yields `FILE:LINE` and the text of each line that is not blank."""
+    number = 1
+    with _open_text(path) as file:
+        try:
+            while line := file.readline(MAX_LINE_CHARACTERS + 1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise SggError(f"{path}:{number}: over {MAX_LINE_CHARACTERS:,} characters long")
+                if not line.isspace():
+                    yield f"{path}:{number}", line
+                number += 1
+        except _UNREADABLE as error:
+            raise SggError(f"{path}:{number}: cut off or not UTF-8 text ({error})") from None
+
+
+def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
+    """Yields `FILE:LINE` and the record on each line."""
+    for place, line in read_lines(path):
+        with located(place):
+            record = _decode(line, kind)
+        yield place, record
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    text = "".join(line for _, line in read_lines(path))
+    with located(path):
+        return _decode(text, kind)
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """Yields a scratch path, which takes the place of `path` once the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    with written_whole(path) as scratch:
+        scratch.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")

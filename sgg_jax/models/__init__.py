@@ -1,0 +1,1 @@
+"""Relation models: context encoders, pair heads and the layers they share."""

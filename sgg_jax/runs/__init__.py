@@ -1,0 +1,1 @@
+"""Run folders, and trained models loaded from them."""
