@@ -1,0 +1,37 @@
+"""Scene graph generation in JAX and Flax."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sgg_jax.config import load_config
+    from sgg_jax.errors import SggError
+    from sgg_jax.evaluation.prediction_files import evaluate_predictions
+    from sgg_jax.features.extraction import extract_store
+    from sgg_jax.runs.run import Run, load_run
+    from sgg_jax.training.loop import train
+
+__all__ = [
+    "Run", "SggError", "evaluate_predictions", "extract_store", "load_config", "load_run", "train",
+]  # fmt: skip
+
+# Loaded on first use, so that `--help` and scoring a file never wait for JAX.
+_MODULES = {
+    "Run": "runs.run",
+    "SggError": "errors",
+    "evaluate_predictions": "evaluation.prediction_files",
+    "extract_store": "features.extraction",
+    "load_config": "config",
+    "load_run": "runs.run",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'sgg_jax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"sgg_jax.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

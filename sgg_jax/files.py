@@ -18,11 +18,10 @@ MAX_LINE_CHARACTERS = 64 << 20
 _UNREADABLE = (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error)
 
 
-def _open_text(path: Path) -> IO[str]:
-    if not path.exists():
-        raise SggError(f"{path}: no such file")
+def open_file(path: Path, mode: str, encoding: str | None = None) -> IO[Any]:
+    """Opens a file, through gzip if its name ends in .gz."""
     opener: Any = gzip.open if path.suffix == ".gz" else open
-    return opener(path, "rt", encoding="utf-8-sig")
+    return opener(path, mode, encoding=encoding)
 
 
 def _decode(text: str, kind: type[T]) -> T:
@@ -36,7 +35,9 @@ def _decode(text: str, kind: type[T]) -> T:
 def read_lines(path: Path) -> Iterator[tuple[str, str]]:
     """Yields `FILE:LINE` and the text of each line that is not blank."""
     number = 1
-    with _open_text(path) as file:
+    if not path.exists():
+        raise SggError(f"{path}: no such file")
+    with open_file(path, "rt", "utf-8-sig") as file:
         try:
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
                 if len(line) > MAX_LINE_CHARACTERS:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from sgg_jax.data.packing import Shape
+from sgg_jax.data.packing import EMPTY, Shape
 from sgg_jax.data.pairs import Pairs
 from sgg_jax.data.scenes import Example, FeatureSpec, union_rows
 
@@ -14,7 +14,7 @@ from sgg_jax.data.scenes import Example, FeatureSpec, union_rows
 class Batch(NamedTuple):
     """One device's scenes, with their objects and pairs end to end and the padding last."""
 
-    scene_index: Int[Array, " images"]  # within the split; seeds the scene's random draws
+    scene_index: Int[Array, " images"]  # within the split, or EMPTY; seeds its random draws
     object_start: Int[Array, " images"]
     object_count: Int[Array, " images"]
 
@@ -56,7 +56,7 @@ def pack(
         return np.full(full, value, dtype) if value else np.zeros(full, dtype)
 
     batch = Batch(
-        scene_index=filled(shape.images),
+        scene_index=filled(shape.images, value=EMPTY),
         object_start=filled(shape.images),
         object_count=filled(shape.images),
         object_mask=filled(shape.objects, dtype=bool),

@@ -93,8 +93,8 @@ def read_scenes(path: Path, vocabulary: Vocabulary) -> Iterator[Scene]:
 
 
 def parse_scene(record: Mapping[str, Any], vocabulary: Vocabulary) -> Scene:
-    """Reads a dictionary in the dataset format, in which the id and relations are optional."""
-    fields = msgspec.to_builtins({"image_id": 0, "relations": [], **record}, enc_hook=_as_list)
+    """Reads a dictionary in the dataset format, in which the id is optional."""
+    fields = msgspec.to_builtins({"image_id": 0, **record}, enc_hook=_as_list)
     try:
         return msgspec.convert(fields, SceneRecord, strict=False).scene(vocabulary)
     except msgspec.ValidationError as error:

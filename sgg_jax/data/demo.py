@@ -122,5 +122,7 @@ class _Artist:
         rows[:, ::2] = np.argsort(order)[rows[:, ::2]]
         old_pairs = order[union_pairs(count, SPEC.directed)]
         union = union[union_rows(old_pairs, count, SPEC.directed)]
-        scene = Scene(image_id, _WIDTH, _HEIGHT, boxes[order].astype(np.float32), labels[order], rows)
+        scene = Scene(
+            image_id, _WIDTH, _HEIGHT, boxes[order].astype(np.float32), labels[order], rows
+        )
         return scene, Features(roi[order], union, logits[order])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -49,6 +49,10 @@ class Example(NamedTuple):
 
     scene: Scene
     features: Features
+
+
+class Examples(Protocol):
+    def __getitem__(self, index: int, /) -> Example: ...
 
 
 @lru_cache(maxsize=256)

@@ -119,8 +119,10 @@ def _write_features(
 class Split:
     """One split of a store. Annotations are held in memory and features read on demand."""
 
-    def __init__(self, name: str, group: h5py.Group, spec: FeatureSpec) -> None:
-        self.name, self.spec = name, spec
+    def __init__(
+        self, name: str, group: h5py.Group, spec: FeatureSpec, vocabulary: Vocabulary
+    ) -> None:
+        self.name, self.spec, self.vocabulary = name, spec, vocabulary
         self._ids, self._files, self._sizes = (group[k][:] for k in ("image_id", "file", "size"))
         self._boxes, self._labels = group["boxes"][:], group["labels"][:]
         self._relations = group["relations"][:]
@@ -182,14 +184,12 @@ class Store:
         self.vocabulary = msgspec.json.decode(attributes["vocabulary"], type=Vocabulary)
         self.spec = msgspec.json.decode(attributes["features"], type=FeatureSpec)
         self.fingerprint: str = attributes["fingerprint"]
-
-    def __contains__(self, split: str) -> bool:
-        return split in list(self._file)
+        self.splits: tuple[str, ...] = tuple(self._file)
 
     def __getitem__(self, split: str) -> Split:
-        if split not in self:
-            raise SggError(f"{self.name}: has no {split!r} split, only {', '.join(self._file)}")
-        return Split(split, self._file[split], self.spec)
+        if split not in self.splits:
+            raise SggError(f"{self.name}: has no {split!r} split, only {', '.join(self.splits)}")
+        return Split(split, self._file[split], self.spec, self.vocabulary)
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,47 @@
+"""Generated scenes and features of the papers' sizes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from sgg_jax.data.dataset import Dataset
+from sgg_jax.data.scenes import Features, FeatureSpec, Scene, ordered_pairs, union_count
+from sgg_jax.data.store import write_store
+from sgg_jax.data.vocabulary import Vocabulary
+
+BOX_COUNTS = (4, 7, 9, 11, 12, 14, 17, 24)  # 12.25 on average, like VG150's 12.3
+VOCABULARY = Vocabulary(*(tuple(f"{kind}{i}" for i in range(n)) for kind, n in [("o", 150), ("p", 50)]))
+FEATURE_DIM = 4096
+
+
+def random_scene(image_id: int, objects: int, random: np.random.Generator) -> Scene:
+    corner = random.uniform(0, 500, (objects, 2))
+    boxes = np.hstack([corner, corner + random.uniform(10, 300, (objects, 2))]).astype(np.float32)
+    pairs = random.choice(ordered_pairs(objects), max(objects // 2, 1))
+    predicates = random.integers(1, len(VOCABULARY.predicates) + 1, len(pairs))
+    relations = np.column_stack([pairs[:, 0], predicates, pairs[:, 1]]).astype(np.int32)
+    labels = random.integers(1, len(VOCABULARY.objects) + 1, objects, np.int32)
+    return Scene(image_id, 800, 800, boxes, labels, relations)
+
+
+def write_random_store(
+    target: Path | IO[bytes], box_counts: dict[str, Sequence[int]], directed: bool
+) -> None:
+    """Writes a store with one scene for each of a split's box counts."""
+    random = np.random.default_rng(0)
+    spec = FeatureSpec("random", 1, FEATURE_DIM, FEATURE_DIM, directed, detector_logits=True)
+    # Rows are drawn from a pool, because drawing every number would take longer than the runs.
+    pool = np.maximum(random.normal(size=(1024, FEATURE_DIM)), 0).astype(np.float16)
+
+    def extract(scenes: Sequence[Scene]) -> Features:
+        counts = np.array([len(scene.boxes) for scene in scenes])
+        roi, union = (random.choice(pool, n.sum()) for n in (counts, union_count(counts, directed)))
+        return Features(roi, union, random.normal(size=(len(roi), len(VOCABULARY.objects) + 1)))
+
+    splits = {
+        name: [random_scene(index, count, random) for index, count in enumerate(counts)]
+        for name, counts in box_counts.items()
+    }
+    write_store(target, Dataset(VOCABULARY, splits), spec, extract)

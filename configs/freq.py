@@ -1,0 +1,14 @@
+"""FREQ, the baseline that counts predicates for each pair of classes and trains no further.
+
+    python train.py --config configs/freq.py[:small|:demo] --config.data=STORE
+
+docs/results.md has its scores and run times.
+"""
+
+from ml_collections import ConfigDict
+
+from sgg_jax.config import frequency_config
+
+
+def get_config(preset: str | None = None) -> ConfigDict:
+    return frequency_config(preset)

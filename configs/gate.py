@@ -1,0 +1,14 @@
+"""Causal Motifs with the GATE fusion, C ⊙ σ(G + V + Z), evaluated with TDE.
+
+    python train.py --config configs/gate.py[:small|:demo] --config.data=STORE
+
+docs/results.md has its scores and run times.
+"""
+
+from ml_collections import ConfigDict
+
+from sgg_jax.config import fusion_config
+
+
+def get_config(preset: str | None = None) -> ConfigDict:
+    return fusion_config("gate", preset)

@@ -1,0 +1,98 @@
+"""Score a run, or any tool's predictions file."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+import sgg_jax
+from sgg_jax.files import write_json
+from sgg_jax.settings import Baseline, EffectKind, Subtract, Task
+
+if TYPE_CHECKING:
+    from sgg_jax.evaluation.metrics import Evaluation
+
+_log = logging.getLogger(__name__)
+_Scored = tuple["Evaluation", dict[str, object]]
+
+
+def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--workdir", metavar="RUN", help="a run folder")
+    source.add_argument("--predictions", metavar="FILE", help="one predicted graph a line")
+    parser.add_argument("--zero-shot", metavar="FILE", help="a JSON list of zero-shot triples")
+    parser.add_argument("--per-predicate", action="store_true", help="also print each's recall")
+    parser.add_argument("--json", metavar="OUT", type=Path, help="also write the results as JSON")
+    add = parser.add_argument_group("with --workdir").add_argument
+    for_runs = [
+        add("--data", metavar="STORE", help="default: the store trained on"),
+        add("--split", help="default: test"),
+        add("--effect", choices=get_args(EffectKind), type=str.lower, help="default: the config's"),
+        add("--effect-baseline", choices=get_args(Baseline), help="what replaces the features"),
+        add("--effect-subtract", choices=get_args(Subtract), help="what the effect subtracts"),
+        add("--fusion", help="another fusion, or where your own has moved to"),
+        add("--batch-size", type=int, help="images at a time, over all devices; default: 64"),
+        add("--save-predictions", metavar="FILE", help="also write a predictions file"),
+    ]
+    add = parser.add_argument_group("with --predictions").add_argument
+    for_files = [
+        add("--annotations", metavar="FILE", help="the true scenes, one a line"),
+        add("--task", choices=get_args(Task), type=str.lower),
+        add("--vocabulary", metavar="FILE", help="default: the one beside the annotations"),
+    ]
+    flags = parser.parse_args(argv)
+    is_run = flags.workdir is not None
+    for action in for_files if is_run else for_runs:
+        if getattr(flags, action.dest) is not None:
+            mode = "--workdir" if is_run else "--predictions"
+            parser.error(f"{action.option_strings[0]} would be ignored with {mode}")
+    if not is_run and not (flags.annotations and flags.task):
+        parser.error("--predictions needs --annotations and --task")
+    if flags.batch_size is not None and flags.batch_size < 1:
+        parser.error("--batch-size must be at least 1")
+    _report(*(_score_run(flags) if is_run else _score_file(flags)), flags)
+
+
+def _score_run(flags: Namespace) -> _Scored:
+    run = sgg_jax.load_run(flags.workdir, flags.fusion)
+    effect = run.effect(flags.effect, flags.effect_baseline, flags.effect_subtract)
+    split = flags.split or "test"
+    evaluation = run.evaluate(
+        split,
+        data=flags.data,
+        effect=effect,
+        zero_shot=flags.zero_shot,
+        batch_size=flags.batch_size,
+        save_predictions=flags.save_predictions,
+    )
+    if effect.kind == "nie" and run.config.task == "predcls":
+        _log.warning("NIE is zero when labels are given, so every predicate ties")
+    return evaluation, {
+        "task": run.config.task,
+        "split": split,
+        "effect": effect.kind,
+        "step": run.step,
+    }
+
+
+def _score_file(flags: Namespace) -> _Scored:
+    evaluation = sgg_jax.evaluate_predictions(
+        flags.predictions, flags.annotations, flags.task, flags.vocabulary, flags.zero_shot
+    )
+    return evaluation, {"task": flags.task}
+
+
+def _report(evaluation: "Evaluation", about: dict[str, object], flags: Namespace) -> None:
+    from sgg_jax.report.tables import metrics_table, predicates_table
+
+    print(", ".join(f"{key} {value}" for key, value in about.items()), end="")
+    print(f": {evaluation.images:,} images\n{metrics_table(evaluation)}")
+    if flags.per_predicate:
+        print(f"\n{predicates_table(evaluation)}")
+    if evaluation.images_without_triples:
+        _log.warning(
+            "%d images have no prediction, and score zero", evaluation.images_without_triples
+        )
+    if flags.json:
+        write_json(flags.json, {**about, **vars(evaluation)})

@@ -1,0 +1,109 @@
+"""The ml_collections configs that users edit: their shared base, presets, files and overrides."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from ml_collections import ConfigDict
+
+from sgg_jax import references
+from sgg_jax.data import demo
+from sgg_jax.errors import SggError
+from sgg_jax.settings import Settings, checked, flattened
+
+_SMALL = {
+    "steps": 6000,
+    "batch_size": 32,
+    "model.hidden_dim": 128,
+    "model.pair_dim": 256,
+    "model.precision": "float32",
+    "optimizer.name": "adamw",
+    "optimizer.rate_per_image": 3e-5,
+    "optimizer.warmup_steps": 100,
+    "validation.every": 500,
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "small": _SMALL,
+    "demo": {**_SMALL, "data": demo.NAME, "steps": 600, "validation.every": 100},
+}
+
+
+def _preset(name: str | None) -> dict[str, Any]:
+    if name and name not in PRESETS:
+        raise SggError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
+    return PRESETS[name or "paper"]
+
+
+def _defaults() -> ConfigDict:
+    # Types are checked by `settings_from`, so that a fusion can be a name or a function.
+    return ConfigDict(msgspec.to_builtins(Settings()), type_safe=False).lock()
+
+
+def base_config(preset: str | None = None) -> ConfigDict:
+    """The paper's settings, changed by a preset. It is locked: a mistyped key is an error."""
+    return overridden(_defaults(), _preset(preset))
+
+
+def fusion_config(fusion: Any, preset: str | None = None) -> ConfigDict:
+    """Causal Motifs with a fusion, by name or as a function, evaluated with TDE."""
+    return overridden(base_config(preset), {"model.fusion": fusion, "effect": "tde"})
+
+
+def frequency_config(preset: str | None = None) -> ConfigDict:
+    """FREQ, which has no widths and no schedule; a preset chooses only its data."""
+    return overridden(_defaults(), {"model.head": "frequency", "data": base_config(preset).data})
+
+
+def overridden(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Sets dotted keys in place, and returns the config."""
+    known = flattened(config.to_dict())
+    for key in overrides:
+        if key not in known:
+            by_last_name = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+            close = by_last_name or difflib.get_close_matches(key, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else "docs/configs.md lists them all"
+            raise SggError(f"unknown config key {key!r}; {hint}")
+    config.update_from_flattened_dict(dict(overrides))
+    return config
+
+
+def _shipped_configs() -> Path:
+    package = Path(__file__).parent
+    # A wheel has them inside the package, and a checkout beside it.
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def split_config_name(name: str) -> tuple[Path, str | None]:
+    """The file and the preset of `FILE.py[:PRESET]`, or of `NAME[:PRESET]` for a shipped config."""
+    file, _, preset = (name, "", "") if name.endswith(".py") else name.rpartition(":")
+    file, preset = (file, preset) if file else (name, "")
+    if file.endswith(".py"):
+        return Path(file).expanduser(), preset or None
+    shipped = {path.stem: path for path in sorted(_shipped_configs().glob("*.py"))}
+    if file not in shipped:
+        raise SggError(f"unknown config {file!r}; give a .py file or one of {', '.join(shipped)}")
+    return shipped[file], preset or None
+
+
+def load_config(name: str) -> ConfigDict:
+    """Calls `get_config` in `FILE.py[:PRESET]`, or in a shipped config such as `dist:small`."""
+    path, preset = split_config_name(name)
+    get_config = references.load_from_file(path, "get_config")
+    try:
+        config = get_config(preset) if preset else get_config()
+    except Exception as error:
+        raise references.user_code_error(error, path) from error
+    if not isinstance(config, ConfigDict):
+        raise SggError(f"{path}: get_config must return a ConfigDict")
+    return config
+
+
+def settings_from(config: ConfigDict) -> Settings:
+    """Checks every key, type and range. Text, as from a command line, becomes the key's type."""
+    values = config.to_dict()
+    if "fusion" in values.get("model", {}):
+        values["model"]["fusion"] = references.reference_to(values["model"]["fusion"])
+    return checked(values, Settings)

@@ -1,0 +1,57 @@
+"""Shows a store to a model that numbers the classes differently. Classes are matched by name."""
+
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Int
+
+from sgg_jax.data.scenes import Example
+from sgg_jax.data.store import Split
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.errors import SggError
+
+_IMPOSSIBLE = -1e4  # a logit
+
+
+class Renumbering:
+    """From one vocabulary's indices to another's. A name that the other lacks becomes 0."""
+
+    def __init__(self, source: Vocabulary, target: Vocabulary) -> None:
+        self.labels = target.object_index.renumbering(source.objects)
+        self.predicates = target.predicate_index.renumbering(source.predicates)
+
+    def relations(self, rows: Int[np.ndarray, "rows 3"]) -> Int[np.ndarray, "rows 3"]:
+        return np.column_stack([rows[:, 0], self.predicates[rows[:, 1]], rows[:, 2]])
+
+    def triples(self, rows: Int[np.ndarray, "rows 3"]) -> Int[np.ndarray, "rows 3"]:
+        renumbered = self.relations(rows)
+        renumbered[:, ::2] = self.labels[rows[:, ::2]]
+        return renumbered
+
+
+class TranslatedSplit:
+    """A split's examples in the model's numbering."""
+
+    def __init__(self, split: Split, model: Vocabulary, labels_given: bool) -> None:
+        source = split.vocabulary
+        self._split, self._names, self._labels_given = split, source.objects, labels_given
+        self._to_model = None if source == model else Renumbering(source, model)
+        self._columns = Renumbering(model, source).labels
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def __getitem__(self, index: int) -> Example:
+        scene, features = example = self._split[index]
+        if self._to_model is None:
+            return example
+        labels = self._to_model.labels[scene.labels]
+        if self._labels_given and not labels.all():
+            name = self._names[scene.labels[labels.argmin()] - 1]
+            raise SggError(f"image {scene.image_id!r}: the run has no object class {name!r}")
+        if features.detector_logits is not None:
+            logits = features.detector_logits[:, self._columns]
+            logits[:, 1:][:, self._columns[1:] == 0] = _IMPOSSIBLE
+            features = features._replace(detector_logits=logits)
+        relations = self._to_model.relations(scene.relations)
+        return Example(replace(scene, labels=labels, relations=relations), features)

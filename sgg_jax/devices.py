@@ -1,0 +1,69 @@
+"""Everything that knows about several devices.
+
+State is replicated and has no device axis, so it is a plain pytree on any number of devices.
+Only batches and per-pair outputs carry a leading device axis.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool, Float
+
+AXIS = "devices"
+Tree = TypeVar("Tree")
+
+
+class Devices:
+    """The devices that share a batch: all local ones, unless some are given."""
+
+    def __init__(self, devices: Sequence[Any] | None = None) -> None:
+        self._devices = tuple(devices or jax.local_devices())
+        self._mesh = Mesh(np.array(self._devices), (AXIS,))
+
+    def __len__(self) -> int:
+        return len(self._devices)
+
+    def __str__(self) -> str:
+        return f"{len(self)} × {self._devices[0].device_kind}"
+
+    def replicate(self, tree: Tree) -> Tree:
+        return jax.device_put(tree, NamedSharding(self._mesh, PartitionSpec()))
+
+    def shard(self, tree: Tree) -> Tree:
+        """Sends each slice of the leading axis to its device."""
+        return jax.device_put(tree, NamedSharding(self._mesh, PartitionSpec(AXIS)))
+
+    def map_update(self, update: Callable[[Any, Any], Any]) -> Any:
+        """Compiles `update(state, shard)`, whose results are replicated. The state is donated."""
+        return jax.pmap(
+            update, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0, devices=self._devices
+        )
+
+    def map_shards(self, function: Callable[[Any, Any], Any]) -> Any:
+        """Compiles `function(state, shard)`, whose results stay with their shard."""
+        return jax.pmap(function, AXIS, in_axes=(None, 0), devices=self._devices)
+
+
+def total(tree: Tree) -> Tree:
+    """The sum over devices. Only valid inside a mapped function."""
+    return jax.lax.psum(tree, AXIS)
+
+
+def total_rows(mask: Bool[Array, " rows"]) -> Float[Array, ""]:
+    return total(mask.sum(dtype=jnp.float32))
+
+
+def share_of_mean(
+    values: Float[Array, "rows *width"], mask: Bool[Array, " rows"]
+) -> Float[Array, "*width"]:
+    """This device's part of the mean over all devices' unmasked rows; zero if there are none."""
+    kept = jnp.where(mask.reshape(-1, *[1] * (values.ndim - 1)), values, 0)
+    return kept.sum(axis=0, dtype=jnp.float32) / jnp.maximum(total_rows(mask), 1)
+
+
+def mean(values: Float[Array, "rows *width"], mask: Bool[Array, " rows"]) -> Float[Array, "*width"]:
+    return total(share_of_mean(values, mask))

@@ -1,0 +1,67 @@
+"""A predicted scene graph, and the predictions file that holds one a line."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from jaxtyping import Float, Int
+
+from sgg_jax.data.dataset import BoxIndex, ObjectsRecord, read_records
+from sgg_jax.data.scenes import ImageId
+from sgg_jax.data.vocabulary import ClassIndex, Vocabulary
+from sgg_jax.errors import SggError, located
+
+Score = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Candidate triples in any order, with any number of predicates a pair."""
+
+    image_id: ImageId
+    boxes: Float[np.ndarray, "objects 4"]
+    labels: Int[np.ndarray, " objects"]
+    triples: Int[np.ndarray, "triples 3"]  # subject's box, predicate, object's box
+    scores: Float[np.ndarray, " triples"]
+
+    @classmethod
+    def empty(cls, image_id: ImageId) -> "Graph":
+        none = np.empty(0, np.int32)
+        return cls(image_id, np.empty((0, 4), np.float32), none, none.reshape(0, 3), np.empty(0))
+
+    def record(self, vocabulary: Vocabulary) -> dict[str, Any]:
+        """The graph as a line of a predictions file, best triple first."""
+        order = np.argsort(-self.scores, kind="stable")
+        rows = zip(self.triples[order].tolist(), self.scores[order].tolist(), strict=True)
+        return {
+            "image_id": self.image_id,
+            "boxes": self.boxes.tolist(),
+            "labels": [vocabulary.objects[label - 1] for label in self.labels],
+            "triples": [[s, vocabulary.predicates[p - 1], o, score] for (s, p, o), score in rows],
+        }
+
+    def line(self, vocabulary: Vocabulary) -> bytes:
+        return msgspec.json.encode(self.record(vocabulary)) + b"\n"
+
+
+class _GraphRecord(ObjectsRecord, gc=False):
+    triples: list[tuple[BoxIndex, str, BoxIndex, Score]]
+
+
+def read_graphs(
+    path: Path, objects: ClassIndex, predicates: ClassIndex
+) -> Iterator[tuple[str, Graph]]:
+    """Yields `FILE:LINE` and the graph on each line."""
+    empty = True
+    for place, record in read_records(path, _GraphRecord):
+        with located(place):
+            boxes, labels = record.arrays(objects)
+            triples = record.indexed(record.triples, predicates)
+        scores = np.array([row[3] for row in record.triples], np.float64)
+        empty = False
+        yield place, Graph(record.image_id, boxes, labels, triples, scores)
+    if empty:
+        raise SggError(f"{path}: holds no predictions")

@@ -1,0 +1,123 @@
+"""Ranks a batch of graphs, and finds the first triple that matches each true relation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from sgg_jax.boxes import iou
+from sgg_jax.data.scenes import Scene
+from sgg_jax.data.statistics import class_triples
+from sgg_jax.data.store import offsets
+from sgg_jax.evaluation.graphs import Graph
+
+IOU_THRESHOLD = 0.5
+UNMATCHED = np.iinfo(np.int32).max
+Rank = Int[np.ndarray, " relations"]
+
+
+class Matches(NamedTuple):
+    """One entry for each true relation. Ranks count from 0 within the image."""
+
+    image: Int[np.ndarray, " relations"]
+    classes: Int[np.ndarray, "relations 3"]  # subject class, predicate, object class
+    constrained: Rank  # among each pair's best predicate
+    unconstrained: Rank  # among all triples
+    annotated: Rank  # among the best predicates of the annotated pairs
+
+
+class _Triples(NamedTuple):
+    """The triples of many images, pointing into their boxes laid end to end."""
+
+    image: Int[np.ndarray, " triples"]
+    rows: Int[np.ndarray, "triples 3"]
+    boxes: Float[np.ndarray, "objects 4"]
+    labels: Int[np.ndarray, " objects"]
+    starts: Int[np.ndarray, " images+1"]
+
+    @classmethod
+    def join(cls, images: Sequence[Scene | Graph], rows: Sequence[np.ndarray]) -> "_Triples":
+        starts = offsets([len(image.boxes) for image in images])
+        image = np.repeat(np.arange(len(images)), [len(part) for part in rows])
+        joined = np.concatenate(rows).astype(np.int64)
+        joined[:, ::2] += starts[image, None]
+        boxes = np.concatenate([image.boxes for image in images]).astype(np.float64)
+        return cls(image, joined, boxes, np.concatenate([i.labels for i in images]), starts)
+
+    def take(self, index: np.ndarray) -> "_Triples":
+        return self._replace(image=self.image[index], rows=self.rows[index])
+
+
+def match(
+    scenes: Sequence[Scene], graphs: Sequence[Graph], depth: int, boxes_given: bool
+) -> Matches:
+    """Looks `depth` deep into each ranking. The annotated ranking needs `boxes_given`."""
+    truth = _Triples.join(scenes, [scene.relations for scene in scenes])
+    guess = _Triples.join(graphs, [graph.triples for graph in graphs])
+    scores = np.concatenate([graph.scores for graph in graphs])
+
+    # Equal scores go by subject, object and predicate, so the order of a file never matters.
+    pair = guess.rows[:, 0] * len(guess.boxes) + guess.rows[:, 2]
+    order = np.lexsort(
+        (pair * (guess.rows[:, 1].max(initial=0) + 1) + guess.rows[:, 1], -scores, guess.image)
+    )
+    guess = guess.take(order)
+    best_of_pair = np.zeros(len(order), bool)
+    best_of_pair[np.unique(pair[order], return_index=True)[1]] = True
+    annotated = _on_annotated_pair(guess, truth) if boxes_given else np.zeros(len(order), bool)
+    lists = best_of_pair, np.ones(len(order), bool), best_of_pair & annotated
+    ranks = np.stack([_rank_within_image(guess.image, listed) for listed in lists])
+
+    near = np.flatnonzero(ranks.min(axis=0, initial=UNMATCHED) < depth)
+    guess_row, truth_row = _matching_rows(guess.take(near), truth)
+    first = np.full((len(lists), len(truth.rows)), UNMATCHED)
+    for ranking, found in zip(ranks, first, strict=True):
+        np.minimum.at(found, truth_row, ranking[near[guess_row]])
+    return Matches(truth.image, class_triples(truth.rows, truth.labels), *first)
+
+
+def _rank_within_image(
+    image: Int[np.ndarray, " triples"], listed: Bool[np.ndarray, " triples"]
+) -> Int[np.ndarray, " triples"]:
+    before = np.cumsum(listed) - listed
+    per_image = np.bincount(image[listed], minlength=image.max(initial=0) + 1)
+    return np.where(listed, before - offsets(per_image)[image], UNMATCHED)
+
+
+def _on_annotated_pair(guess: _Triples, truth: _Triples) -> Bool[np.ndarray, " triples"]:
+    """Whether each triple joins two given boxes that some true relation joins."""
+    given = np.full(len(guess.boxes), -1)
+    for image in range(len(truth.starts) - 1):
+        own, true = slice(*guess.starts[image : image + 2]), slice(*truth.starts[image : image + 2])
+        given[own] = true.start + _given_boxes(guess.boxes[own], truth.boxes[true])
+    width = len(truth.boxes) + 1
+    pairs = given[guess.rows[:, 0]] * width + given[guess.rows[:, 2]]
+    return np.isin(pairs, truth.rows[:, 0] * width + truth.rows[:, 2])
+
+
+def _given_boxes(
+    own: Float[np.ndarray, "own 4"], true: Float[np.ndarray, "true 4"]
+) -> Int[np.ndarray, " own"]:
+    """Which given box each of a tool's boxes is, since a tool may have reordered them."""
+    if own.shape == true.shape and (np.array_equal(own, true) or iou(own, true).min() >= 0.9):
+        return np.arange(len(own))
+    return iou(own[:, None], true).argmax(axis=1)
+
+
+def _matching_rows(
+    guess: _Triples, truth: _Triples
+) -> tuple[Int[np.ndarray, " matches"], Int[np.ndarray, " matches"]]:
+    """Every (guess, truth) of one image and the same three classes whose boxes both overlap."""
+    columns = [np.column_stack([t.image, class_triples(t.rows, t.labels)]) for t in (guess, truth)]
+    sizes = np.maximum(*(part.max(axis=0, initial=0) for part in columns)) + 1
+    guess_key, truth_key = (np.ravel_multi_index(tuple(part.T), sizes) for part in columns)
+
+    by_key = np.argsort(truth_key)
+    first, end = (np.searchsorted(truth_key[by_key], guess_key, side) for side in ("left", "right"))
+    guess_row = np.repeat(np.arange(len(guess_key)), end - first)
+    truth_row = by_key[np.arange(len(guess_row)) + (first - offsets(end - first)[:-1])[guess_row]]
+
+    overlap = iou(guess.boxes[guess.rows[guess_row, ::2]], truth.boxes[truth.rows[truth_row, ::2]])
+    close = (overlap >= IOU_THRESHOLD).all(axis=1)
+    return guess_row[close], truth_row[close]

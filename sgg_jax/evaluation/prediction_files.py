@@ -1,0 +1,55 @@
+"""Scores any tool's predictions file. Nothing here needs JAX."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from sgg_jax.data.dataset import names_found, read_scenes
+from sgg_jax.data.scenes import Scene
+from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, read_vocabulary
+from sgg_jax.errors import SggError
+from sgg_jax.evaluation.graphs import Graph, read_graphs
+from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
+from sgg_jax.evaluation.zero_shot import ZeroShot
+from sgg_jax.settings import Task
+
+
+def evaluate_predictions(
+    predictions: str | Path,
+    annotations: str | Path,
+    task: Task,
+    vocabulary: str | Path | None = None,
+    zero_shot: str | Path | None = None,
+) -> Evaluation:
+    """Without `vocabulary`, the one beside the annotations serves, else the names in them."""
+    annotations = Path(annotations)
+    if vocabulary is None and annotations.with_name(FILE_NAME).exists():
+        vocabulary = annotations.with_name(FILE_NAME)
+    classes = (
+        names_found([annotations]) if vocabulary is None else read_vocabulary(Path(vocabulary))
+    )
+    # With no list of classes, a name that the annotations lack is a miss and not a mistake.
+    objects = ClassIndex("object class", classes.objects, grow=vocabulary is None)
+    predicates = ClassIndex("predicate", classes.predicates, grow=vocabulary is None)
+    unseen = None if zero_shot is None else ZeroShot.read(Path(zero_shot), objects, predicates)
+    joined = _joined(
+        read_scenes(annotations, classes),
+        read_graphs(Path(predictions), objects, predicates),
+        annotations,
+    )
+    return evaluate_graphs(joined, classes.predicates, task, unseen)
+
+
+def _joined(
+    scenes: Iterator[Scene], graphs: Iterator[tuple[str, Graph]], annotations: Path
+) -> Iterator[tuple[Scene, Graph]]:
+    """Pairs them by image. Scenes wait in memory only while the two files' orders differ."""
+    waiting: dict[str, Scene] = {}
+    for place, graph in graphs:
+        while str(graph.image_id) not in waiting:
+            scene = next(scenes, None)
+            if scene is None:
+                raise SggError(f"{place}: image {graph.image_id!r} is not in {annotations}")
+            waiting[str(scene.image_id)] = scene
+        yield waiting.pop(str(graph.image_id)), graph
+    for remaining in (waiting.values(), scenes):
+        yield from ((scene, Graph.empty(scene.image_id)) for scene in remaining)

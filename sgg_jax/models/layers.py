@@ -1,0 +1,114 @@
+"""Layers for packed batches. They start from the same distributions as the reference's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from sgg_jax import devices
+from sgg_jax.models.matmul import matmul
+
+AVERAGES = "averages"
+
+
+def uniform(bound: float) -> nn.initializers.Initializer:
+    def initialise(key: Array, shape: Sequence[int], *_: Any, **__: Any) -> Array:
+        return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
+
+    return initialise
+
+
+class Dense(nn.Module):
+    """An affine layer on the concatenation of its inputs, with one kernel for each.
+
+    Nothing is concatenated, so no gradient is computed for frozen features, an input of one row
+    is projected once, and `rows` can gather per-object inputs into pairs after projection.
+    """
+
+    features: int
+    precision: str
+    init_rule: str = "uniform"  # PyTorch's default; or "xavier", or "large" for std 10/√inputs
+    init_inputs: int | None = None  # replaces the number of inputs in the rule
+    bias: str = "rule"  # or "zero" to start at zero, or "none"
+
+    @nn.compact
+    def __call__(
+        self,
+        *inputs: Float[Array, "..."],
+        rows: Sequence[Int[Array, " pairs"]] | None = None,
+    ) -> Float[Array, "... features"]:
+        fan_in = self.init_inputs or sum(x.shape[-1] for x in inputs)
+        kernel_init = {
+            "uniform": uniform(fan_in**-0.5),
+            "xavier": nn.initializers.normal((2 / (fan_in + self.features)) ** 0.5),
+            "large": nn.initializers.normal(10 * fan_in**-0.5),
+        }[self.init_rule]
+        terms = []
+        for index, x in enumerate(inputs):
+            name = f"kernel_{index}" if len(inputs) > 1 else "kernel"
+            kernel = self.param(name, kernel_init, (x.shape[-1], self.features))
+            terms.append(matmul(x, kernel, self.precision))
+        if self.bias != "none":
+            random_bias = self.bias == "rule" and self.init_rule == "uniform"
+            bias_init = kernel_init if random_bias else nn.initializers.zeros
+            terms[0] += self.param("bias", bias_init, (self.features,))
+        if rows is not None:
+            terms = [term[index] for term, index in zip(terms, rows, strict=True)]
+        return sum(terms[1:], terms[0])
+
+
+class RunningAverage(nn.Module):
+    """An exponential average over training steps of the mean row, shared by all devices.
+
+    It is corrected for its start at zero: after one step it equals that step's mean.
+    """
+
+    widths: Sequence[int]
+    rate: float = 0.0005
+
+    def setup(self) -> None:
+        self.mean = self.variable(AVERAGES, "mean", jnp.zeros, sum(self.widths))
+        self.weight = self.variable(AVERAGES, "weight", jnp.zeros, ())
+
+    def update(self, parts: Sequence[Float[Array, "rows _"]], mask: Bool[Array, " rows"]) -> None:
+        means = jnp.concatenate([devices.mean(part, mask) for part in parts])
+        rate = self.rate * (devices.total_rows(mask) > 0)
+        self.weight.value += rate * (1 - self.weight.value)
+        step = rate / jnp.maximum(self.weight.value, self.rate)
+        self.mean.value += step * (jax.lax.stop_gradient(means) - self.mean.value)
+
+    def row(self, baseline: str = "average") -> list[Float[Array, "1 _"]]:
+        """Each part's average, or its zeros for the baseline "zeros"."""
+        mean = self.mean.value if baseline == "average" else jnp.zeros_like(self.mean.value)
+        return jnp.split(mean[None], np.cumsum(self.widths)[:-1].tolist(), axis=1)
+
+
+class BatchNorm(nn.Module):
+    """Batch normalisation over the unmasked rows of all devices."""
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "rows width"], mask: Bool[Array, " rows"], train: bool
+    ) -> Float[Array, "rows width"]:
+        width = x.shape[-1]
+        # The reference's rate of 0.001 would lag behind the weights for the whole of a short run.
+        moments = RunningAverage((width, width), rate=0.01, name="moments")
+        if train:
+            mean = devices.mean(x, mask)
+            squares, count = (x - mean) ** 2, devices.total_rows(mask)
+            variance = devices.mean(squares, mask)
+            moments.update([x, squares * count / jnp.maximum(count - 1, 1)], mask)
+        else:
+            mean, variance = moments.row()
+        scale = self.param("scale", nn.initializers.ones, (width,))
+        bias = self.param("bias", nn.initializers.zeros, (width,))
+        return (x - mean) * jax.lax.rsqrt(variance + 1e-5) * scale + bias
+
+
+def embedding_table(module: nn.Module, name: str, rows: int, width: int) -> Float[Array, "rows _"]:
+    """A trainable table of label embeddings. Word vectors go to every table named `*_embedding`."""
+    return module.param(f"{name}_embedding", nn.initializers.normal(1.0), (rows, width))

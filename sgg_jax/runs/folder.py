@@ -1,0 +1,90 @@
+"""What a run folder says about its model, apart from the checkpoints."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+import msgspec
+
+from sgg_jax.data.scenes import FeatureSpec
+from sgg_jax.data.statistics import Statistics
+from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary, read_vocabulary
+from sgg_jax.errors import SggError
+from sgg_jax.files import read_json, write_json
+from sgg_jax.settings import Settings, flattened
+
+FORMAT_VERSION = 1
+_MAY_CHANGE_ON_RESUME = ("config.steps", "config.data")  # the store is known by its fingerprint
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    format_version: int
+
+
+class RunRecord(_Versioned, frozen=True):
+    config: Settings
+    features: FeatureSpec
+    store_fingerprint: str
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints, self.tensorboard = path / "checkpoints", path / "tensorboard"
+        self._record, self._vocabulary = path / "config.json", path / FILE_NAME
+        self._statistics = path / "statistics.npz"
+
+    def record(self) -> RunRecord:
+        if not self._record.exists():
+            cause = "has no config.json" if self.path.is_dir() else "is not a folder"
+            raise SggError(f"{self.path}: {cause}, so it is not a run")
+        version = read_json(self._record, _Versioned).format_version
+        if version > FORMAT_VERSION:
+            raise SggError(
+                f"{self.path}: run format {version} is newer than this release reads "
+                f"({FORMAT_VERSION}); upgrade sgg-jax"
+            )
+        return read_json(self._record, RunRecord)
+
+    def vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self._vocabulary)
+
+    def statistics(self) -> Statistics:
+        return Statistics.load(self._statistics)
+
+    def save_classes(self, vocabulary: Vocabulary, statistics: Statistics) -> None:
+        write_json(self._vocabulary, vocabulary)
+        statistics.save(self._statistics)
+
+    @contextmanager
+    def claimed(self, record: RunRecord) -> Iterator[None]:
+        """Holds the folder for training: a new run, or the same run again."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise SggError(f"{self.path}: another process is training this run") from None
+        with lock:
+            if self._record.exists():
+                self._check_same_run(record)
+            elif taken := [
+                p for p in (self._vocabulary, self._statistics, self.checkpoints) if p.exists()
+            ]:
+                raise SggError(f"{self.path}: holds {taken[0].name} but no run; use another folder")
+            write_json(self._record, record)
+            yield
+
+    def _check_same_run(self, record: RunRecord) -> None:
+        old, new = (flattened(msgspec.to_builtins(r)) for r in (self.record(), record))
+        changes = [
+            "the store holds other data" if key == "store_fingerprint"
+            else f"{key} was {old[key]!r} and is now {new[key]!r}"
+            for key in new
+            if old[key] != new[key] and key not in _MAY_CHANGE_ON_RESUME
+        ]  # fmt: skip
+        # With no checkpoint there is nothing to lose, as after a run that failed at its start.
+        if changes and any(self.checkpoints.glob("*")):
+            raise SggError(
+                f"{self.path}: cannot resume, as {'; '.join(changes)}. Use another --workdir"
+            )

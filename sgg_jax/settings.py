@@ -1,0 +1,135 @@
+"""Every setting, with its type and range. The defaults are the fusion paper's.
+
+Users edit an ml_collections config (see `sgg_jax.config`); the library reads these checked,
+frozen copies of it.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from sgg_jax.errors import SggError
+
+Task = Literal["predcls", "sgcls", "sgdet"]
+EffectKind = Literal["none", "tde", "nie", "te"]
+Baseline = Literal["average", "zeros"]
+Subtract = Literal["logits", "probabilities"]
+
+DEFAULT_EMBED_DIM = 200
+
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+PositiveAmount = Annotated[float, Meta(gt=0, le=1e30)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+
+
+class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class ModelSettings(_Section, frozen=True):
+    encoder: Literal["motifs"] = "motifs"
+    head: Literal["causal", "frequency"] = "causal"
+    fusion: str = "sum"
+    hidden_dim: Positive = 512
+    pair_dim: Positive = 4096
+    embed_dim: Positive | None = None  # the word vectors' width, or DEFAULT_EMBED_DIM
+    word_vectors: str | None = None
+    dropout: Fraction = 0.2
+    merge_dim: Positive = 2048
+    merge_factor: Positive = 4
+    merge_blocks: Positive = 2
+    count_pairs: Literal["overlapping", "all"] = "overlapping"
+    precision: Literal["bfloat16", "float32"] = "bfloat16"
+
+
+class OptimizerSettings(_Section, frozen=True):
+    name: Literal["sgd", "adamw"] = "sgd"
+    rate_per_image: PositiveAmount = 0.01  # the learning rate is this times the batch size
+    momentum: Fraction = 0.9
+    weight_decay: Amount = 1e-4
+    clip_norm: PositiveAmount = 5.0
+    warmup_steps: Count = 500
+    patience: Positive = 2
+    threshold: Amount = 0.1  # in points of the validation metric
+    decay: Annotated[float, Meta(gt=0, le=1)] = 0.1
+    max_decays: Positive = 3
+
+
+class SamplingSettings(_Section, frozen=True):
+    max_pairs: Positive = 1024
+    max_related: Positive = 256
+
+
+class ValidationSettings(_Section, frozen=True):
+    every: Positive = 2000
+    metric: Annotated[str, Meta(pattern=r"^(R|ngR|mR|ngmR|mR_pooled|A|F)@(20|50|100)$")] = "R@100"
+    effect: EffectKind | None = None  # the config's own effect, unless given
+
+
+class Effect(_Section, frozen=True):
+    """What is subtracted from a prediction at evaluation. Training never involves it."""
+
+    kind: EffectKind = "none"
+    baseline: Baseline = "average"
+    subtract: Subtract = "logits"
+
+
+NO_EFFECT = Effect()
+
+
+class Settings(_Section, frozen=True):
+    data: str = "data/vg150"
+    task: Task = "predcls"
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    steps: Positive = 50_000
+    batch_size: Positive = 64
+    effect: EffectKind = "none"
+    effect_baseline: Baseline = "average"
+    effect_subtract: Subtract = "logits"
+    model: ModelSettings = ModelSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    validation: ValidationSettings = ValidationSettings()
+
+
+def flattened(settings: Settings | Mapping[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key, such as `model.fusion`."""
+
+    def leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in tree.items():
+            if isinstance(value, Mapping):
+                yield from leaves(value, f"{prefix}{key}.")
+            else:
+                yield prefix + key, value
+
+    return dict(
+        leaves(settings if isinstance(settings, Mapping) else msgspec.to_builtins(settings), "")
+    )
+
+
+Section = TypeVar("Section", bound=_Section)
+
+
+def checked(values: Mapping[str, Any], kind: type[Section]) -> Section:
+    """Converts plain values, or text that spells them, and names the key of any that is wrong."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(values, enc_hook=str), kind, strict=False)
+    except msgspec.ValidationError as error:
+        cause, _, key = str(error).rstrip("`").partition(" - at `$.")
+        given = flattened(values)
+        if key not in given:
+            raise SggError(f"in the config: {error}") from None
+        if choices := _choices(kind, key):
+            cause = f"choose from {', '.join(choices)}"
+        raise SggError(f"{key} cannot be {given[key]!r}: {cause}") from None
+
+
+def _choices(kind: type, key: str) -> list[str]:
+    field: Any = msgspec.inspect.type_info(kind)
+    for name in key.split("."):
+        field = next(inner.type for inner in field.fields if inner.name == name)
+    return [value for t in getattr(field, "types", [field]) for value in getattr(t, "values", ())]

@@ -1,0 +1,58 @@
+"""The training batches. Each is a function of the seed and its step, so a run resumes exactly."""
+
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from sgg_jax.data.batch import Batch, Item, pack
+from sgg_jax.data.packing import EMPTY, Shape, plan_batches
+from sgg_jax.data.pairs import sample_pairs
+from sgg_jax.data.prefetch import prefetched
+from sgg_jax.data.store import Split
+from sgg_jax.devices import Devices
+from sgg_jax.settings import Settings
+
+_GROUP_SIZE = 8  # the paper's images a device
+_Step = tuple[int, np.ndarray, Shape]
+
+
+class TrainingBatches:
+    """Visits every scene that has a relation once an epoch."""
+
+    def __init__(self, split: Split, settings: Settings, devices: Devices) -> None:
+        self._split, self._settings, self._devices = split, settings, devices
+        self._scenes = np.flatnonzero(split.relation_counts)
+        groups, remainder = divmod(settings.batch_size, _GROUP_SIZE)
+        self.plan = plan_batches(
+            split.object_counts[self._scenes],
+            batch_size=settings.batch_size,
+            devices=len(devices),
+            groups=1 if remainder else groups,
+            directed=split.spec.directed,
+            max_pairs=settings.sampling.max_pairs,
+        )
+
+    def after(self, steps_done: int) -> Generator[Batch, None, None]:
+        return prefetched(self._load, self._steps(steps_done))
+
+    def _steps(self, step: int) -> Iterator[_Step]:
+        while step < self._settings.steps:
+            epoch, first = divmod(step, len(self.plan.slots))
+            plan = self.plan.shuffled(np.random.default_rng([self._settings.seed, 0, epoch]))
+            for slots, shape in zip(plan.slots[first:], plan.shapes[first:], strict=True):
+                yield step, slots, shape
+                step += 1
+
+    def _load(self, job: _Step) -> Batch:
+        step, slots, shape = job
+        random = np.random.default_rng([self._settings.seed, 1, step])
+        sampling, items = self._settings.sampling, {}
+        # In sorted order, so that the draws do not depend on which device has which scene.
+        for slot in np.sort(slots[slots != EMPTY]).tolist():
+            index = int(self._scenes[slot])
+            example = self._split[index]
+            pairs = sample_pairs(example.scene, random, sampling.max_pairs, sampling.max_related)
+            items[slot] = Item(index, example, pairs)
+        shards = [[items[slot] for slot in row if slot != EMPTY] for row in slots.tolist()]
+        classes = len(self._split.vocabulary.objects) + 1
+        return self._devices.shard(pack(shards, shape, self._split.spec, classes))

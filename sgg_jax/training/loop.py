@@ -1,0 +1,198 @@
+"""Training from a config to a run folder."""
+
+import logging
+from contextlib import closing
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import msgspec
+import numpy as np
+from ml_collections import ConfigDict
+
+from sgg_jax.config import settings_from
+from sgg_jax.data.sources import open_store
+from sgg_jax.data.statistics import count_statistics
+from sgg_jax.data.store import Store
+from sgg_jax.devices import Devices
+from sgg_jax.errors import SggError, located
+from sgg_jax.evaluation.inference import Predictor
+from sgg_jax.evaluation.splits import evaluate_split
+from sgg_jax.models.building import (
+    Variables,
+    WordVectors,
+    build_model,
+    initial_variables,
+    variable_shapes,
+    with_word_vectors,
+)
+from sgg_jax.models.compatibility import check_features, check_settings
+from sgg_jax.runs.checkpoints import Checkpoints
+from sgg_jax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
+from sgg_jax.runs.run import Run, load_run
+from sgg_jax.settings import Effect, Settings
+from sgg_jax.training.batches import TrainingBatches
+from sgg_jax.training.monitor import Monitor
+from sgg_jax.training.optimizer import Plateau
+from sgg_jax.training.signals import deferred_signals
+from sgg_jax.training.step import TrainState, build_step, initial_state
+
+_log = logging.getLogger(__name__)
+
+
+class Progress(msgspec.Struct):
+    """What a checkpoint holds besides arrays."""
+
+    step: int = 0
+    best_step: int = 0  # the newest step until a validation says better
+    best_score: float | None = None
+    plateau: Plateau = Plateau()
+
+
+def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = None) -> Run:
+    """Trains, or resumes where `workdir` stopped, and returns the best checkpoint."""
+    settings = settings_from(config)
+    check_settings(settings)
+    folder = RunFolder(Path(workdir).expanduser())
+    with open_store(settings.data) as store:
+        check_features(settings, store.spec)
+        if not store["train"].relation_counts.any():
+            raise SggError(f"{store.name}: the train split has no relation to learn from")
+        settings = msgspec.structs.replace(settings, data=store.name)
+        settings, word_vectors = with_word_vectors(settings, store.vocabulary)
+        model = build_model(settings, store.vocabulary)
+        record = RunRecord(FORMAT_VERSION, settings, store.spec, store.fingerprint)
+        with (
+            folder.claimed(record),
+            deferred_signals() as signals,
+            Checkpoints(folder.checkpoints) as checkpoints,
+        ):
+            trainer = _Trainer(settings, model, store, folder, checkpoints, devices or Devices())
+            trainer.run(word_vectors, signals)
+    return load_run(folder.path)
+
+
+class _Trainer:
+    def __init__(
+        self,
+        settings: Settings,
+        model: nn.Module,
+        store: Store,
+        folder: RunFolder,
+        checkpoints: Checkpoints,
+        devices: Devices,
+    ) -> None:
+        self._settings, self._model, self._store = settings, model, store
+        self._folder, self._checkpoints, self._devices = folder, checkpoints, devices
+        self._progress = Progress()
+        self._validation = store["val"] if "val" in store.splits else None
+        kind = settings.validation.effect or settings.effect
+        effect = Effect(kind, settings.effect_baseline, settings.effect_subtract)
+        self._predictor = Predictor(model, store.spec, effect, devices)
+
+    def run(self, word_vectors: WordVectors | None, signals: list[int]) -> None:
+        latest = self._checkpoints.latest_step()
+        if self._settings.model.head == "frequency":
+            if latest is None:
+                self._save(variables=self._first_variables(None))
+            return
+        if latest is not None:
+            self._progress = msgspec.convert(self._checkpoints.progress(latest), Progress)
+            if self._finished():
+                _log.info("%s already finished at step %d", self._folder.path, latest)
+                return
+            _log.info("resuming %s from step %d", self._folder.path, latest)
+        state = (
+            initial_state(self._first_variables(word_vectors), self._settings)
+            if latest is None
+            else self._restored(latest)
+        )
+        size = sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"]))
+        _log.info("training %.1f M parameters on %s", size / 1e6, self._devices)
+        if self._validation is None or not self._validation.relation_counts.any():
+            self._validation = None
+            _log.warning("no validation relations: the rate stays fixed and the last step is kept")
+        self._loop(self._devices.replicate(state), signals)
+
+    def _first_variables(self, word_vectors: WordVectors | None) -> Variables:
+        store, overlapping = self._store, self._settings.model.count_pairs == "overlapping"
+        statistics = count_statistics(store["train"].scenes(), store.vocabulary, overlapping)
+        self._folder.save_classes(store.vocabulary, statistics)
+        return initial_variables(
+            self._model, store.spec, statistics, self._settings.seed, word_vectors
+        )
+
+    def _restored(self, step: int) -> TrainState:
+        shapes = variable_shapes(self._model, self._store.spec)
+        like = jax.eval_shape(lambda variables: initial_state(variables, self._settings), shapes)
+        variables = self._checkpoints.tree(step, "variables", like.variables)
+        moments = self._checkpoints.tree(step, "optimizer", like.optimizer)
+        return TrainState(variables, moments, np.int32(step), self._rate_scale())
+
+    def _rate_scale(self) -> np.float32:
+        return np.float32(self._settings.optimizer.decay**self._progress.plateau.decays)
+
+    def _finished(self) -> bool:
+        return (
+            self._progress.step >= self._settings.steps
+            or self._progress.plateau.decays >= self._settings.optimizer.max_decays
+        )
+
+    def _loop(self, state: TrainState, signals: list[int]) -> None:
+        settings, progress = self._settings, self._progress
+        step = build_step(self._model, settings, self._devices)
+        batches = TrainingBatches(self._store["train"], settings, self._devices)
+        with (
+            Monitor(self._folder.tensorboard, progress.step, settings.steps) as monitor,
+            closing(batches.after(progress.step)) as upcoming,
+        ):
+            for batch in upcoming:
+                state, scalars = step(state, batch)
+                progress.step += 1
+                monitor.add(progress.step, scalars)
+                due = progress.step % settings.validation.every == 0 or self._finished()
+                if not due and not signals:
+                    continue
+                monitor.catch_up()
+                if due:
+                    self._validate(state.variables, monitor)
+                    state = state._replace(rate_scale=self._devices.replicate(self._rate_scale()))
+                self._save(variables=state.variables, optimizer=state.optimizer)
+                if self._finished() or signals:
+                    break
+        if signals and not self._finished():
+            _log.info("saved step %d; the same command resumes from it", progress.step)
+
+    def _validate(self, variables: Variables, monitor: Monitor) -> None:
+        if self._validation is None:
+            return
+        settings, progress = self._settings, self._progress
+        with located(f"training stopped: validation at step {progress.step}"):
+            metrics = evaluate_split(
+                self._predictor,
+                variables,
+                self._validation,
+                task=settings.task,
+                model_vocabulary=self._store.vocabulary,
+            ).metrics
+        monitor.write(progress.step, "val", metrics)
+        score = metrics[settings.validation.metric]
+        if progress.best_score is None or score > progress.best_score:
+            progress.best_step, progress.best_score = progress.step, score
+        decays = progress.plateau.decays
+        # A last check off the grid must not count, or a run given more steps would differ.
+        if progress.step % settings.validation.every == 0:
+            progress.plateau = progress.plateau.after(score, settings.optimizer)
+        shown = dict.fromkeys([settings.validation.metric, "R@100", "mR@100"])
+        _log.info(
+            "step %d: validation %s%s",
+            progress.step,
+            ", ".join(f"{name} {metrics[name]:.2f}" for name in shown),
+            " (a plateau)" if progress.plateau.decays > decays else "",
+        )
+
+    def _save(self, **trees: object) -> None:
+        progress = self._progress
+        if progress.best_score is None:
+            progress.best_step = progress.step
+        self._checkpoints.save(progress.step, msgspec.to_builtins(progress), **trees)

@@ -1,0 +1,48 @@
+"""The optimiser, its warm-up, and the plateau rule that lowers its rate and ends training."""
+
+from typing import Any
+
+import jax
+import msgspec
+import optax
+
+from sgg_jax.settings import OptimizerSettings, Settings
+
+
+def build_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
+    """Gives the direction of descent; the step multiplies it by the learning rate."""
+    clip = optax.clip_by_global_norm(settings.clip_norm)
+    decay = optax.add_decayed_weights(settings.weight_decay, mask=_decayed)
+    if settings.name == "sgd":
+        return optax.chain(clip, decay, optax.trace(settings.momentum))
+    return optax.chain(clip, optax.scale_by_adam(b1=settings.momentum), decay)
+
+
+def _decayed(params: Any) -> Any:
+    """As in the reference, biases do not decay, and the frequency table is a bias."""
+    return jax.tree.map_with_path(lambda path, _: path[-1].key != "bias", params)
+
+
+def warmup_schedule(settings: Settings) -> optax.Schedule:
+    """Rises linearly from a tenth of the full rate."""
+    full, steps = (
+        settings.optimizer.rate_per_image * settings.batch_size,
+        settings.optimizer.warmup_steps,
+    )
+    return optax.linear_schedule(full / 10, full, steps) if steps else optax.constant_schedule(full)
+
+
+class Plateau(msgspec.Struct, frozen=True):
+    """The validation history that the schedule needs."""
+
+    best: float | None = None
+    failures: int = 0
+    decays: int = 0
+
+    def after(self, score: float, settings: OptimizerSettings) -> "Plateau":
+        """`patience` checks in a row that miss the best score by `threshold` cause a decay."""
+        if self.best is None or score > self.best + settings.threshold:
+            return Plateau(score, 0, self.decays)
+        if self.failures + 1 < settings.patience:
+            return Plateau(self.best, self.failures + 1, self.decays)
+        return Plateau(self.best, 0, self.decays + 1)

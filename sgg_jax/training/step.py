@@ -1,0 +1,72 @@
+"""One training step, mapped over all devices."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+
+from sgg_jax import devices
+from sgg_jax.data.batch import Batch
+from sgg_jax.models.building import Variables
+from sgg_jax.models.layers import AVERAGES
+from sgg_jax.settings import Settings
+from sgg_jax.training.losses import loss_shares
+from sgg_jax.training.optimizer import build_optimizer, warmup_schedule
+
+Scalars = dict[str, Float[Array, ""]]
+
+
+class TrainState(NamedTuple):
+    variables: Variables
+    optimizer: optax.OptState
+    step: Int[Array, ""]
+    rate_scale: Float[Array, ""]  # lowered on plateaus
+
+
+def initial_state(variables: Variables, settings: Settings) -> TrainState:
+    moments = jax.jit(build_optimizer(settings.optimizer).init)(variables["params"])
+    return TrainState(variables, moments, jnp.asarray(np.int32(0)), jnp.asarray(np.float32(1)))
+
+
+def objective(
+    model: nn.Module, variables: Variables, batch: Batch, key: Array
+) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
+    """This device's share of the total loss, with each loss's share and the new averages."""
+    result: Any = model.apply(variables, batch, train=True, rngs={"dropout": key}, mutable=AVERAGES)
+    outputs, averages = result
+    shares = loss_shares(outputs, batch)
+    return jnp.stack(list(shares.values())).sum(), (shares, averages)
+
+
+def build_step(
+    model: nn.Module, settings: Settings, over: devices.Devices
+) -> Callable[[TrainState, Batch], tuple[TrainState, Scalars]]:
+    optimizer, schedule = build_optimizer(settings.optimizer), warmup_schedule(settings)
+
+    def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Scalars]:
+        key = jax.random.fold_in(jax.random.key(settings.seed), state.step)
+        params = state.variables["params"]
+        gradients, (shares, averages) = jax.grad(
+            lambda params: objective(model, {**state.variables, "params": params}, batch, key),
+            has_aux=True,
+        )(params)
+        gradients, losses = devices.total((gradients, shares))
+
+        direction, moments = optimizer.update(gradients, state.optimizer, params)
+        rate = schedule(state.step) * state.rate_scale
+        params = optax.apply_updates(params, optax.tree.scale(-rate, direction))
+        scalars = {
+            "loss": sum(losses.values()),
+            **{f"loss/{name}": loss for name, loss in losses.items()},
+            "gradient_norm": optax.tree.norm(gradients),
+            "learning_rate": rate,
+        }
+        variables = {"params": params, **averages}
+        return TrainState(variables, moments, state.step + 1, state.rate_scale), scalars
+
+    return over.map_update(train_step)
