@@ -12,7 +12,9 @@ from sgg_jax.data.store import write_store
 from sgg_jax.data.vocabulary import Vocabulary
 
 BOX_COUNTS = (4, 7, 9, 11, 12, 14, 17, 24)  # 12.25 on average, like VG150's 12.3
-VOCABULARY = Vocabulary(*(tuple(f"{kind}{i}" for i in range(n)) for kind, n in [("o", 150), ("p", 50)]))
+VOCABULARY = Vocabulary(
+    *(tuple(f"{kind}{i}" for i in range(n)) for kind, n in [("o", 150), ("p", 50)])
+)
 FEATURE_DIM = 4096
 
 

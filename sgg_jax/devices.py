@@ -50,7 +50,8 @@ class Devices:
 
 def total(tree: Tree) -> Tree:
     """The sum over devices. Only valid inside a mapped function."""
-    return jax.lax.psum(tree, AXIS)
+    # On one device, XLA would still copy everything through an all-reduce.
+    return tree if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(tree, AXIS)
 
 
 def total_rows(mask: Bool[Array, " rows"]) -> Float[Array, ""]:

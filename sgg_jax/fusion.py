@@ -11,6 +11,7 @@ the two labels. A fusion's number of positional arguments says what it is given:
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -96,19 +97,24 @@ FUSIONS: dict[str, Fusion] = {
 
 # In the effects, `predict(x, z)` is the prediction y from the context x and the label prior z.
 # x̄ and z̄ are what they become when the objects' features are replaced by a baseline.
-Predict = Callable[[Array, Array], Array]
+Context = TypeVar("Context")
+Predict = Callable[[Context, Logits], Logits]
 
 
-def total_direct_effect(predict: Predict, x: Array, x_bar: Array, z: Array) -> Logits:
+def total_direct_effect(predict: Predict[Context], x: Context, x_bar: Context, z: Logits) -> Logits:
     """TDE (Eqs. 7–9): y(x, z) − y(x̄, z), what the objects' own features add to the labels."""
     return predict(x, z) - predict(x_bar, z)
 
 
-def natural_indirect_effect(predict: Predict, x_bar: Array, z: Array, z_bar: Array) -> Logits:
+def natural_indirect_effect(
+    predict: Predict[Context], x_bar: Context, z: Logits, z_bar: Logits
+) -> Logits:
     """NIE: y(x̄, z) − y(x̄, z̄), what the features add only by way of the labels."""
     return predict(x_bar, z) - predict(x_bar, z_bar)
 
 
-def total_effect(predict: Predict, x: Array, x_bar: Array, z: Array, z_bar: Array) -> Logits:
+def total_effect(
+    predict: Predict[Context], x: Context, x_bar: Context, z: Logits, z_bar: Logits
+) -> Logits:
     """TE: y(x, z) − y(x̄, z̄), which is TDE + NIE."""
     return predict(x, z) - predict(x_bar, z_bar)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from sgg_jax.allocator import reuse_freed_memory
 from sgg_jax.cli import evaluate, extract, train
 from sgg_jax.errors import SggError
 
@@ -32,6 +33,7 @@ def run(command: str, argv: Sequence[str] | None = None, prog: str | None = None
     log = logging.getLogger("sgg_jax")
     log.handlers, log.propagate = [_AboveProgressBars()], False
     log.setLevel(logging.INFO)
+    reuse_freed_memory()
     try:
         module.main(parser, sys.argv[1:] if argv is None else argv)
     except (SggError, OSError) as error:

@@ -1,6 +1,7 @@
 """Runs a model over scenes and turns its outputs into graphs."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -20,6 +21,7 @@ from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.metrics import KS
 from sgg_jax.models.building import Variables
 from sgg_jax.models.interface import Outputs, best_label
+from sgg_jax.models.layers import with_rounded_kernels
 from sgg_jax.settings import Effect
 
 
@@ -67,6 +69,11 @@ class Predictor:
             return read_outputs(model.apply(variables, batch, effect=effect), batch)
 
         self._predict = devices.map_shards(predict)
+        self._round = jax.jit(partial(with_rounded_kernels, precision=model.precision))
+
+    def prepared(self, variables: Variables) -> Variables:
+        """The variables on the devices, in the form that is quickest to read many times."""
+        return self._round(self._devices.replicate(variables))
 
     def read(
         self,
@@ -86,7 +93,7 @@ class Predictor:
             groups=devices,
             directed=self._spec.directed,
         )
-        variables = self._devices.replicate(variables)
+        variables = self.prepared(variables)
 
         def load(step: tuple[np.ndarray, Shape]) -> tuple[Batch, Batch]:
             slots, shape = step

@@ -39,6 +39,7 @@ class FrequencyModel(nn.Module):
     classes: int
     predicates: int
     given_labels: bool
+    precision: str = "float32"
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool = False, effect: Effect = NO_EFFECT) -> Outputs:

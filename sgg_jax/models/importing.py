@@ -19,12 +19,12 @@ _DECODER = _CONTEXT + "decoder_rnn."
 _LINEAR_LAYERS = {
     "roles": "post_emb",
     "pair": "post_cat.0",
-    "spatial_hidden": "spt_emb.0",
-    "spatial_output": "spt_emb.2",
+    "geometry": "spt_emb.0",
+    "spatial": "spt_emb.2",
     "context_logits": "ctx_compress",
     "visual_logits": "vis_compress",
     "gate_logits": "ctx_gate_fc",
-    "encoder/position/hidden": _CONTEXT + "pos_embed.0",
+    "encoder/position/geometry": _CONTEXT + "pos_embed.0",
     "encoder/position/output": _CONTEXT + "pos_embed.2",
     "encoder/object_lstm/output": _CONTEXT + "lin_obj_h",
     "encoder/edge_lstm/output": _CONTEXT + "lin_edge_h",
@@ -39,7 +39,7 @@ _UNCHANGED = {
     "encoder/position/norm/bias": _CONTEXT + "pos_embed.1.bias",
     "encoder/decoder_input/mean": _CONTEXT + "untreated_dcd_feat",
     "encoder/edge_input/mean": _CONTEXT + "untreated_edg_feat",
-    "spatial_input/mean": "untreated_spt",
+    "geometry_input/mean": "untreated_spt",
 }
 # Buffers that the reference saves and never reads.
 _NEVER_READ = (

@@ -13,6 +13,9 @@ from sgg_jax import devices
 from sgg_jax.models.matmul import matmul
 
 AVERAGES = "averages"
+# The name of each layer that reads coordinates. These work in float32 whatever the model's
+# precision, because bfloat16 would round a coordinate to one part in 256.
+GEOMETRY = "geometry"
 
 
 def uniform(bound: float) -> nn.initializers.Initializer:
@@ -38,9 +41,9 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(
         self,
-        *inputs: Float[Array, "..."],
+        *inputs: Float[Array, "#rows _"],
         rows: Sequence[Int[Array, " pairs"]] | None = None,
-    ) -> Float[Array, "... features"]:
+    ) -> Float[Array, "_ features"]:
         fan_in = self.init_inputs or sum(x.shape[-1] for x in inputs)
         kernel_init = {
             "uniform": uniform(fan_in**-0.5),
@@ -112,3 +115,14 @@ class BatchNorm(nn.Module):
 def embedding_table(module: nn.Module, name: str, rows: int, width: int) -> Float[Array, "rows _"]:
     """A trainable table of label embeddings. Word vectors go to every table named `*_embedding`."""
     return module.param(f"{name}_embedding", nn.initializers.normal(1.0), (rows, width))
+
+
+def with_rounded_kernels(variables: Any, precision: str) -> Any:
+    """Rounds once the kernels that every forward pass would round. No output changes."""
+
+    def rounded(path: tuple[Any, ...], leaf: Array) -> Array:
+        layer, name = path[-2].key, path[-1].key
+        is_kernel = name.startswith(("kernel", "recurrent")) and layer != GEOMETRY
+        return leaf.astype(precision) if is_kernel else leaf
+
+    return jax.tree.map_with_path(rounded, variables)

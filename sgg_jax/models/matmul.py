@@ -8,29 +8,41 @@ from jaxtyping import Array, Float
 
 
 def matmul(
-    x: Float[Array, "*rows inputs"], kernel: Float[Array, "inputs outputs"], precision: str
-) -> Float[Array, "*rows outputs"]:
-    rows = _matmul(x.reshape(-1, x.shape[-1]).astype(jnp.float32), kernel, precision)
-    return rows.reshape(*x.shape[:-1], kernel.shape[1])
+    x: Float[Array, "rows inputs"], kernel: Float[Array, "inputs outputs"], precision: str
+) -> Float[Array, "rows outputs"]:
+    if len(x) == 1:
+        # For a single row, XLA on a CPU would convert the whole kernel to float32.
+        return matmul(jnp.pad(x, ((0, 1), (0, 0))), kernel, precision)[:1]
+    return _matmul(x.astype(jnp.float32), kernel, precision)
+
+
+def input_gradient(
+    gradient: Float[Array, "rows outputs"], kernel: Float[Array, "inputs outputs"], precision: str
+) -> Float[Array, "rows inputs"]:
+    """gradient · kernelᵀ."""
+    return _product(gradient, kernel, precision, "ro,io->ri")
 
 
 def kernel_gradient(
     x: Float[Array, "rows inputs"], gradient: Float[Array, "rows outputs"], precision: str
 ) -> Float[Array, "inputs outputs"]:
-    """xᵀ · gradient."""
+    """xᵀ · gradient, transposing the narrow one of the two."""
     if x.shape[1] > 8 * gradient.shape[1]:
-        return kernel_gradient(gradient, x, precision).T
-    # XLA's fast CPU product cannot transpose its left operand, so the barrier keeps the
-    # transpose out of it.
-    return _product(jax.lax.optimization_barrier(x.astype(precision).T), gradient, precision)
+        return _transposed(kernel_gradient(gradient, x, precision))
+    return _product(_transposed(x.astype(precision)), gradient, precision)
 
 
-def _product(a: Array, b: Array, precision: str) -> Array:
+def _transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
+    """A real copy. Given a transposed view, XLA's CPU product falls back to slow float32."""
+    flat = jax.lax.optimization_barrier(x.ravel()).reshape(x.shape).T.ravel()
+    return jax.lax.optimization_barrier(flat).reshape(x.shape[::-1])
+
+
+def _product(a: Array, b: Array, precision: str, axes: str = "ri,io->ro") -> Array:
     # Without HIGHEST, a GPU would round float32 operands to TF32.
     exact = jax.lax.Precision.HIGHEST if precision == "float32" else None
-    return jnp.dot(
-        a.astype(precision), b.astype(precision), precision=exact, preferred_element_type="float32"
-    )
+    operands = a.astype(precision), b.astype(precision)
+    return jnp.einsum(axes, *operands, precision=exact, preferred_element_type="float32")
 
 
 # The automatic derivative would multiply by the float32 cotangent, at float32's speed.
@@ -48,7 +60,7 @@ def _backward(
     precision: str, operands: tuple[Array, Array], gradient: Array
 ) -> tuple[Array, Array]:
     x, kernel = operands
-    return _product(gradient, kernel.T, precision), kernel_gradient(x, gradient, precision)
+    return input_gradient(gradient, kernel, precision), kernel_gradient(x, gradient, precision)
 
 
 _matmul.defvjp(_forward, _backward)

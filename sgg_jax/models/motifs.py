@@ -11,7 +11,14 @@ from sgg_jax.data.batch import Batch
 from sgg_jax.models import recurrence
 from sgg_jax.models.geometry import box_geometry
 from sgg_jax.models.interface import Encoded, ObjectContext, best_label
-from sgg_jax.models.layers import BatchNorm, Dense, RunningAverage, embedding_table, uniform
+from sgg_jax.models.layers import (
+    GEOMETRY,
+    BatchNorm,
+    Dense,
+    RunningAverage,
+    embedding_table,
+    uniform,
+)
 from sgg_jax.models.matmul import matmul
 from sgg_jax.models.recurrence import Lanes
 from sgg_jax.settings import DEFAULT_EMBED_DIM, Effect, ModelSettings
@@ -22,11 +29,13 @@ Parts = list[Float[Array, "#objects _"]]  # the pieces of a concatenated input
 class Position(nn.Module):
     """Embeds a box's place in its image."""
 
+    precision: str
+
     @nn.compact
     def __call__(self, batch: Batch, train: bool) -> Float[Array, "objects 128"]:
-        x = Dense(32, "float32", name="hidden")(box_geometry(batch))
+        x = Dense(32, "float32", name=GEOMETRY)(box_geometry(batch))
         x = BatchNorm(name="norm")(x, batch.object_mask, train)
-        return nn.relu(Dense(128, "float32", name="output")(x))
+        return nn.relu(Dense(128, self.precision, name="output")(x))
 
 
 class BiLstm(nn.Module):
@@ -136,7 +145,7 @@ class Motifs(nn.Module):
         else:
             detected = nn.softmax(batch.detector_logits.astype(jnp.float32))
             embedded = matmul(detected, object_table, precision)
-        nodes = [batch.roi_features, embedded, Position(name="position")(batch, train)]
+        nodes = [batch.roi_features, embedded, Position(precision, name="position")(batch, train)]
         [context] = BiLstm(width, precision, name="object_lstm")([nodes], directions)
 
         labels: Int[Array, " objects"] = batch.labels

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.matmul import kernel_gradient, matmul
+from sgg_jax.models.matmul import input_gradient, kernel_gradient, matmul
 
 Carry = TypeVar("Carry")
 State = Float[Array, "lanes hidden"]
@@ -154,7 +154,7 @@ def _recur_backward(
         d_hidden, d_memory, d_inputs = carry
         _, pull_back = jax.vjp(cell, read(trace.gates, rows), read(trace.memory, rows))
         d_gates, d_memory = pull_back(((d_hidden + read(d_outputs, rows)) * keep, d_memory))
-        d_hidden = matmul(d_gates[:, :recurrent], kernel.T, precision)
+        d_hidden = input_gradient(d_gates[:, :recurrent], kernel, precision)
         return d_hidden, d_memory, write(d_inputs, rows, d_gates)
 
     state = jnp.zeros((len(lanes.start), len(kernel)))
