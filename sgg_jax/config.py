@@ -1,5 +1,7 @@
 """The ml_collections configs that users edit: their shared base, presets, files and overrides."""
 
+import ast
+import contextlib
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
@@ -66,8 +68,16 @@ def overridden(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
             close = by_last_name or difflib.get_close_matches(key, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else "docs/configs.md lists them all"
             raise SggError(f"unknown config key {key!r}; {hint}")
-    config.update_from_flattened_dict(dict(overrides))
+    config.update_from_flattened_dict({k: _parsed(v, known[k]) for k, v in overrides.items()})
     return config
+
+
+def _parsed(value: Any, current: Any) -> Any:
+    """Text for a key that is not text, as from a command line, is read as Python spells it."""
+    if isinstance(value, str) and (value == "None" or not isinstance(current, str | None)):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(value)
+    return value
 
 
 def _shipped_configs() -> Path:

@@ -14,14 +14,14 @@ from sgg_jax.errors import SggError, located
 
 T = TypeVar("T")
 
-MAX_LINE_CHARACTERS = 64 << 20
+MAX_LINE_BYTES = 64 << 20
 _UNREADABLE = (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error)
 
 
-def open_file(path: Path, mode: str, encoding: str | None = None) -> IO[Any]:
+def open_file(path: Path, mode: str) -> IO[bytes]:
     """Opens a file, through gzip if its name ends in .gz."""
     opener: Any = gzip.open if path.suffix == ".gz" else open
-    return opener(path, mode, encoding=encoding)
+    return opener(path, mode)
 
 
 def _decode(text: str, kind: type[T]) -> T:
@@ -37,13 +37,14 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
     number = 1
     if not path.exists():
         raise SggError(f"{path}: no such file")
-    with open_file(path, "rt", "utf-8-sig") as file:
+    with open_file(path, "rb") as file:
         try:
-            while line := file.readline(MAX_LINE_CHARACTERS + 1):
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise SggError(f"{path}:{number}: over {MAX_LINE_CHARACTERS:,} characters long")
-                if not line.isspace():
-                    yield f"{path}:{number}", line
+            while line := file.readline(MAX_LINE_BYTES + 1):
+                if len(line) > MAX_LINE_BYTES:
+                    raise SggError(f"{path}:{number}: over {MAX_LINE_BYTES:,} bytes long")
+                text = line.decode("utf-8-sig")
+                if text.strip():
+                    yield f"{path}:{number}", text
                 number += 1
         except _UNREADABLE as error:
             raise SggError(f"{path}:{number}: cut off or not UTF-8 text ({error})") from None

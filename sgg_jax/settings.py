@@ -43,6 +43,8 @@ class ModelSettings(_Section, frozen=True):
     merge_factor: Positive = 4
     merge_blocks: Positive = 2
     count_pairs: Literal["overlapping", "all"] = "overlapping"
+    count_smoothing: Amount = 0.0
+    auxiliary_weight: Amount = 1.0
     precision: Literal["bfloat16", "float32"] = "bfloat16"
 
 
@@ -53,6 +55,7 @@ class OptimizerSettings(_Section, frozen=True):
     weight_decay: Amount = 1e-4
     clip_norm: PositiveAmount = 5.0
     warmup_steps: Count = 500
+    schedule: Literal["plateau", "cosine"] = "plateau"
     patience: Positive = 2
     threshold: Amount = 0.1  # in points of the validation metric
     decay: Annotated[float, Meta(gt=0, le=1)] = 0.1

@@ -1,4 +1,61 @@
+import os
+from pathlib import Path
+
+import hypothesis
 import jax
+import pytest
+from helpers import random_records, tiny_config, write_dataset
+
+import sgg_jax
+from sgg_jax.devices import Devices
 
 # Eight CPU devices stand in for eight GPUs. This must come before JAX's first use.
 jax.config.update("jax_num_cpu_devices", 8)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SGG_DATA"):
+        pytest.skip("SGG_DATA does not name a folder of real annotations")
+    return Path(os.environ["SGG_DATA"])
+
+
+@pytest.fixture(scope="session")
+def one_device():
+    return Devices(jax.devices()[:1])
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    sizes = {"train": 48, "val": 8, "test": 12}
+    splits = {name: random_records(n, seed) for seed, (name, n) in enumerate(sizes.items())}
+    return write_dataset(tmp_path_factory.mktemp("dataset"), **splits)
+
+
+@pytest.fixture(scope="session")
+def store(dataset, tmp_path_factory):
+    return sgg_jax.extract_store(dataset, "layout", tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="session")
+def run(store, tmp_path_factory, one_device):
+    """A small PredCls run, shared by the tests that only read it."""
+    return sgg_jax.train(tiny_config(store), tmp_path_factory.mktemp("run"), one_device)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command in this process, and gives its status, output and errors."""
+    from sgg_jax import cli
+
+    def run_command(name, *flags):
+        try:
+            status = cli.run(name, [str(flag) for flag in flags])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run_command

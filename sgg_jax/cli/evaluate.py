@@ -51,6 +51,10 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         parser.error("--predictions needs --annotations and --task")
     if flags.batch_size is not None and flags.batch_size < 1:
         parser.error("--batch-size must be at least 1")
+    inputs = flags.predictions, flags.annotations, flags.vocabulary, flags.zero_shot, flags.data
+    for output in filter(None, (flags.json, flags.save_predictions)):
+        if Path(output).resolve() in {Path(path).resolve() for path in inputs if path}:
+            parser.error(f"{output} is also an input, and would be overwritten")
     _report(*(_score_run(flags) if is_run else _score_file(flags)), flags)
 
 

@@ -44,6 +44,8 @@ _ARRANGEMENTS = (
     _Arrangement("person", "book", (-1.2, 0.0), (_HOLDING, ("reading",))),
     _Arrangement("horse", "tree", (0.8, 0.3), (_NEAR, ("eating",))),
 )
+# Never in the training split, so that zero-shot recall has something to count.
+_UNSEEN = _Arrangement("dog", "horse", (0.0, -0.6), (_ON, ("riding",)))
 _SIZES = {
     "bench": (150, 70), "bike": (120, 90), "book": (40, 30), "cup": (25, 30), "dog": (80, 60),
     "hat": (35, 25), "horse": (170, 140), "person": (60, 160), "table": (160, 90),
@@ -60,7 +62,7 @@ def draw(seed: int) -> tuple[Dataset, Extract]:
     splits: dict[str, list[Scene]] = {name: [] for name in _SCENES}
     for name, count in _SCENES.items():
         for _ in range(count):
-            scene, seen = artist.draw(image_id=len(features))
+            scene, seen = artist.draw(len(features), may_be_unseen=name != "train")
             splits[name].append(scene)
             features.append(seen)
 
@@ -88,11 +90,13 @@ class _Artist:
     def _place(self) -> Float[np.ndarray, "2"]:
         return (0.15 + 0.7 * self._random.random(2)) * (_WIDTH, _HEIGHT)
 
-    def draw(self, image_id: int) -> tuple[Scene, Features]:
+    def draw(self, image_id: int, may_be_unseen: bool) -> tuple[Scene, Features]:
         random = self._random
         names, centres, sizes, relations, interactions = [], [], [], [], []
         for _ in range(random.integers(1, 5)):
             arrangement = _ARRANGEMENTS[self._long_tailed(len(_ARRANGEMENTS), 0.85)]
+            if may_be_unseen and random.random() < 0.03:
+                arrangement = _UNSEEN
             centre, size = self._place(), self._size(arrangement.object)
             words = arrangement.interactions[self._long_tailed(len(arrangement.interactions), 0.3)]
             predicate = VOCABULARY.predicate_index[words[self._long_tailed(len(words), 0.4)]]

@@ -1,8 +1,10 @@
 """What the training split says about classes: the frequency table and the triples seen."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -21,9 +23,20 @@ class Statistics:
     counts: Int[np.ndarray, "classes classes predicates"]  # by subject, object and predicate
     seen_triples: Int[np.ndarray, "triples 3"]  # subject class, predicate, object class
 
-    def probabilities(self) -> Float[np.ndarray, "classes classes predicates"]:
-        """P(predicate | subject class, object class), where predicate 0 is the background."""
-        return np.divide(self.counts, self.counts.sum(-1, keepdims=True), dtype=np.float32)
+    def probabilities(
+        self, smoothing: float = 0
+    ) -> Float[np.ndarray, "classes classes predicates"]:
+        """P(predicate | subject class, object class), where predicate 0 is the background.
+
+        `smoothing` adds that many pairs to every two classes, with predicates in proportion to
+        P(predicate | subject) P(predicate | object) / P(predicate).
+        """
+        counts = self.counts.astype(np.float32)
+        if smoothing:
+            by_subject, by_object = counts.sum(axis=1), counts.sum(axis=0)
+            expected = by_subject[:, None] * by_object / np.maximum(by_object.sum(axis=0), 1)
+            counts += smoothing * expected / expected.sum(axis=-1, keepdims=True)
+        return counts / counts.sum(axis=-1, keepdims=True)
 
     def save(self, path: Path) -> None:
         with written_whole(path) as scratch:
@@ -31,8 +44,11 @@ class Statistics:
 
     @classmethod
     def load(cls, path: Path) -> "Statistics":
-        with np.load(path, allow_pickle=False) as arrays:
-            return cls(arrays["counts"], arrays["seen_triples"])
+        try:
+            with np.load(path, allow_pickle=False) as arrays:
+                return cls(arrays["counts"], arrays["seen_triples"])
+        except (ValueError, KeyError, EOFError, BadZipFile, zlib.error):
+            raise SggError(f"{path}: damaged or cut off") from None
 
 
 def class_triples(

@@ -69,7 +69,7 @@ class Predictor:
             return read_outputs(model.apply(variables, batch, effect=effect), batch)
 
         self._predict = devices.map_shards(predict)
-        self._round = jax.jit(partial(with_rounded_kernels, precision=model.precision))
+        self._round = jax.jit(partial(with_rounded_kernels, precision=model.settings.precision))
 
     def prepared(self, variables: Variables) -> Variables:
         """The variables on the devices, in the form that is quickest to read many times."""

@@ -33,7 +33,7 @@ def build_model(settings: Settings, vocabulary: Vocabulary) -> nn.Module:
     model, given_labels = settings.model, settings.task == "predcls"
     classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
     if model.head == "frequency":
-        return FrequencyModel(classes, predicates, given_labels)
+        return FrequencyModel(model, classes, predicates, given_labels)
     encoder = ENCODERS[model.encoder](model, classes, given_labels)
     return CausalModel(encoder, model, bind_fusion(model), classes, predicates)
 
@@ -66,7 +66,7 @@ def variable_shapes(model: nn.Module, spec: FeatureSpec) -> Variables:
 
 
 def initial_variables(
-    model: nn.Module,
+    model: Any,
     spec: FeatureSpec,
     statistics: Statistics,
     seed: int,
@@ -76,7 +76,9 @@ def initial_variables(
     params = traverse_util.flatten_dict(variables["params"])
     # FREQ ranks by P itself. Inside a model, the floor keeps unseen triples within reach.
     floor = 1e-30 if isinstance(model, FrequencyModel) else 1e-3
-    params["frequency", "bias"] = np.log(statistics.probabilities() + floor)
+    params["frequency", "bias"] = np.log(
+        statistics.probabilities(model.settings.count_smoothing) + floor
+    )
     if word_vectors is not None:
         for path in (path for path in params if path[-1].endswith("_embedding")):
             table = np.array(params[path])

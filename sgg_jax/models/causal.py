@@ -33,10 +33,6 @@ class CausalModel(nn.Module):
     classes: int
     predicates: int
 
-    @property
-    def precision(self) -> str:
-        return self.settings.precision
-
     def setup(self) -> None:
         settings = self.settings
         dense = partial(Dense, precision=settings.precision, init_rule="xavier")

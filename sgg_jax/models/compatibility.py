@@ -7,7 +7,16 @@ from sgg_jax.errors import SggError
 from sgg_jax.models.fusions import bind_fusion
 from sgg_jax.settings import Effect, Settings, flattened
 
-_READ_BY_FREQ = ("data", "task", "seed", "steps", "batch_size", "model.head", "model.count_pairs")
+_READ_BY_FREQ = (
+    "data",
+    "task",
+    "seed",
+    "steps",
+    "batch_size",
+    "model.head",
+    "model.count_pairs",
+    "model.count_smoothing",
+)
 
 
 def check_settings(settings: Settings) -> None:
@@ -27,6 +36,11 @@ def _ignored(settings: Settings) -> Iterator[tuple[str, str]]:
         return
     for name in bind_fusion(settings.model).unused_settings:
         yield f"model.{name}", f"the fusion {settings.model.fusion!r} does not take it"
+    if settings.optimizer.schedule != "plateau":
+        for name in ("patience", "threshold", "decay", "max_decays"):
+            yield f"optimizer.{name}", "only the plateau schedule reads it"
+    if settings.effect == "none" and settings.validation.effect in (None, "none"):
+        yield from ((f"effect_{part}", "the effect is 'none'") for part in ("baseline", "subtract"))
     if settings.task == "predcls":
         yield "model.dropout", "only the label decoder has dropout, and PredCls does not run it"
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.interface import Outputs, best_label
 from sgg_jax.models.matmul import matmul
-from sgg_jax.settings import NO_EFFECT, Effect
+from sgg_jax.settings import NO_EFFECT, Effect, ModelSettings
 
 
 class FrequencyTable(nn.Module):
@@ -36,10 +36,10 @@ class FrequencyTable(nn.Module):
 class FrequencyModel(nn.Module):
     """FREQ: P(predicate | the two labels), with the detector's labels where none are given."""
 
+    settings: ModelSettings
     classes: int
     predicates: int
     given_labels: bool
-    precision: str = "float32"
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool = False, effect: Effect = NO_EFFECT) -> Outputs:

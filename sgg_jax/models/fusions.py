@@ -42,19 +42,20 @@ def bind_fusion(settings: ModelSettings) -> BoundFusion:
     options = {key: _OPTIONS[key] for key in _OPTIONS if key in parameters and inputs == 2}
     function = partial(function, **{key: getattr(settings, options[key]) for key in options})
     used = [*options.values(), "merge_dim"] if inputs == 2 else []
-    _check_shape(name, function, inputs, settings.merge_dim if inputs == 2 else 5)
+    described = " with ".join(
+        [f"the fusion {name!r}", *(f"model.{k} = {getattr(settings, k)}" for k in used)]
+    )
+    _check_shape(described, function, inputs, settings.merge_dim if inputs == 2 else 5)
     unused = tuple(key for key in ("merge_dim", *_OPTIONS.values()) if key not in used)
     return BoundFusion(function, inputs, unused)
 
 
-def _check_shape(name: str, function: Fusion, inputs: int, width: int) -> None:
+def _check_shape(described: str, function: Fusion, inputs: int, width: int) -> None:
     given = jax.ShapeDtypeStruct((3, width), jnp.float32)
     try:
         shape = jax.eval_shape(function, *[given] * inputs).shape
     except Exception as error:
         cause = str(error).partition("\n")[0]
-        raise SggError(
-            f"the fusion {name!r} fails on arrays of shape {given.shape}: {cause}"
-        ) from error
+        raise SggError(f"{described} fails on arrays of shape {given.shape}: {cause}") from error
     if shape[:-1] != given.shape[:-1] or (inputs > 2 and shape != given.shape):
-        raise SggError(f"the fusion {name!r} turns arrays of shape {given.shape} into {shape}")
+        raise SggError(f"{described} turns arrays of shape {given.shape} into {shape}")

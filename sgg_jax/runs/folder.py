@@ -15,7 +15,6 @@ from sgg_jax.files import read_json, write_json
 from sgg_jax.settings import Settings, flattened
 
 FORMAT_VERSION = 1
-_MAY_CHANGE_ON_RESUME = ("config.steps", "config.data")  # the store is known by its fingerprint
 
 
 class _Versioned(msgspec.Struct, frozen=True):
@@ -77,11 +76,13 @@ class RunFolder:
 
     def _check_same_run(self, record: RunRecord) -> None:
         old, new = (flattened(msgspec.to_builtins(r)) for r in (self.record(), record))
+        # The store is known by its fingerprint, and only a cosine depends on the last step.
+        free = ["config.data"] + ["config.steps"] * (record.config.optimizer.schedule != "cosine")
         changes = [
             "the store holds other data" if key == "store_fingerprint"
             else f"{key} was {old[key]!r} and is now {new[key]!r}"
             for key in new
-            if old[key] != new[key] and key not in _MAY_CHANGE_ON_RESUME
+            if old[key] != new[key] and key not in free
         ]  # fmt: skip
         # With no checkpoint there is nothing to lose, as after a run that failed at its start.
         if changes and any(self.checkpoints.glob("*")):

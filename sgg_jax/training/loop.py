@@ -111,7 +111,7 @@ class _Trainer:
         _log.info("training %.1f M parameters on %s", size / 1e6, self._devices)
         if self._validation is None or not self._validation.relation_counts.any():
             self._validation = None
-            _log.warning("no validation relations: the rate stays fixed and the last step is kept")
+            _log.warning("no validation relations: plateaus go unseen and the last step is kept")
         self._loop(self._devices.replicate(state), signals)
 
     def _first_variables(self, word_vectors: WordVectors | None) -> Variables:
@@ -181,7 +181,10 @@ class _Trainer:
             progress.best_step, progress.best_score = progress.step, score
         decays = progress.plateau.decays
         # A last check off the grid must not count, or a run given more steps would differ.
-        if progress.step % settings.validation.every == 0:
+        if (
+            settings.optimizer.schedule == "plateau"
+            and progress.step % settings.validation.every == 0
+        ):
             progress.plateau = progress.plateau.after(score, settings.optimizer)
         shown = dict.fromkeys([settings.validation.metric, "R@100", "mR@100"])
         _log.info(

@@ -1,4 +1,4 @@
-"""The training losses: unweighted cross-entropies, each a mean over the whole global batch."""
+"""The training losses: cross-entropies, each a mean over the whole global batch."""
 
 import optax
 from jaxtyping import Array, Float
@@ -8,16 +8,20 @@ from sgg_jax.data.batch import Batch
 from sgg_jax.models.interface import Outputs
 
 
-def loss_shares(outputs: Outputs, batch: Batch) -> dict[str, Float[Array, ""]]:
+def loss_shares(
+    outputs: Outputs, batch: Batch, auxiliary_weight: float
+) -> dict[str, Float[Array, ""]]:
     """This device's share of each loss. The shares of all devices add up to the loss."""
 
     def share(logits: Array, targets: Array, mask: Array) -> Array:
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
         return devices.share_of_mean(losses, mask)
 
-    by_pair = {"predicate": outputs.predicate_logits}
-    by_pair |= {f"auxiliary_{name}": logits for name, logits in outputs.branches.items()}
-    shares = {name: share(x, batch.predicates, batch.pair_mask) for name, x in by_pair.items()}
+    shares = {"predicate": share(outputs.predicate_logits, batch.predicates, batch.pair_mask)}
+    for name, logits in outputs.branches.items():
+        shares[f"auxiliary_{name}"] = auxiliary_weight * share(
+            logits, batch.predicates, batch.pair_mask
+        )
     if outputs.object_logits is not None:
         shares["object"] = share(outputs.object_logits, batch.labels, batch.object_mask)
     return shares

@@ -23,13 +23,16 @@ def _decayed(params: Any) -> Any:
     return jax.tree.map_with_path(lambda path, _: path[-1].key != "bias", params)
 
 
-def warmup_schedule(settings: Settings) -> optax.Schedule:
-    """Rises linearly from a tenth of the full rate."""
-    full, steps = (
-        settings.optimizer.rate_per_image * settings.batch_size,
-        settings.optimizer.warmup_steps,
+def rate_schedule(settings: Settings) -> optax.Schedule:
+    """Rises linearly from a tenth of the full rate, then stays or falls along a cosine to zero."""
+    optimizer = settings.optimizer
+    full, warmup = optimizer.rate_per_image * settings.batch_size, optimizer.warmup_steps
+    after = optax.constant_schedule(full)
+    if optimizer.schedule == "cosine":
+        after = optax.cosine_decay_schedule(full, max(settings.steps - warmup, 1))
+    return optax.join_schedules(
+        [optax.linear_schedule(full / 10, full, max(warmup, 1)), after], [warmup]
     )
-    return optax.linear_schedule(full / 10, full, steps) if steps else optax.constant_schedule(full)
 
 
 class Plateau(msgspec.Struct, frozen=True):

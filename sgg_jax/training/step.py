@@ -16,7 +16,7 @@ from sgg_jax.models.building import Variables
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.settings import Settings
 from sgg_jax.training.losses import loss_shares
-from sgg_jax.training.optimizer import build_optimizer, warmup_schedule
+from sgg_jax.training.optimizer import build_optimizer, rate_schedule
 
 Scalars = dict[str, Float[Array, ""]]
 
@@ -34,19 +34,20 @@ def initial_state(variables: Variables, settings: Settings) -> TrainState:
 
 
 def objective(
-    model: nn.Module, variables: Variables, batch: Batch, key: Array
+    model: Any, variables: Variables, batch: Batch, key: Array
 ) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
     """This device's share of the total loss, with each loss's share and the new averages."""
-    result: Any = model.apply(variables, batch, train=True, rngs={"dropout": key}, mutable=AVERAGES)
-    outputs, averages = result
-    shares = loss_shares(outputs, batch)
+    outputs, averages = model.apply(
+        variables, batch, train=True, rngs={"dropout": key}, mutable=AVERAGES
+    )
+    shares = loss_shares(outputs, batch, model.settings.auxiliary_weight)
     return jnp.stack(list(shares.values())).sum(), (shares, averages)
 
 
 def build_step(
     model: nn.Module, settings: Settings, over: devices.Devices
 ) -> Callable[[TrainState, Batch], tuple[TrainState, Scalars]]:
-    optimizer, schedule = build_optimizer(settings.optimizer), warmup_schedule(settings)
+    optimizer, schedule = build_optimizer(settings.optimizer), rate_schedule(settings)
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Scalars]:
         key = jax.random.fold_in(jax.random.key(settings.seed), state.step)

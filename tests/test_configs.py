@@ -1,0 +1,144 @@
+"""Configs: the shipped ones, users' own, and those that are refused."""
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, TINY, tiny_config
+
+import sgg_jax
+from sgg_jax import SggError
+from sgg_jax.config import PRESETS, overridden, settings_from
+from sgg_jax.fusion import FUSIONS
+from sgg_jax.models.compatibility import check_settings
+from sgg_jax.settings import Settings, flattened
+
+SHIPPED = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_shipped_config_is_valid(name, preset):
+    settings = settings_from(sgg_jax.load_config(f"{ROOT}/configs/{name}.py:{preset}"))
+    check_settings(settings)
+    assert settings == settings_from(sgg_jax.load_config(f"{name}:{preset}"))
+    assert (settings.data == ":demo") == (preset == "demo")
+    if name != "freq":
+        assert (settings.model.fusion, settings.effect) == (name, "tde")
+
+
+def test_no_preset_means_the_papers_settings():
+    settings = flattened(settings_from(sgg_jax.load_config("dist")))
+    paper = {
+        "data": "data/vg150", "task": "predcls", "batch_size": 64, "steps": 50_000,
+        "validation.every": 2000, "model.hidden_dim": 512, "model.pair_dim": 4096,
+        "model.auxiliary_weight": 1, "model.count_smoothing": 0, "optimizer.name": "sgd",
+        "sampling.max_pairs": 1024, "sampling.max_related": 256,
+    }  # fmt: skip
+    assert paper.items() <= settings.items()
+
+
+def test_the_manual_lists_every_key():
+    manual = (ROOT / "docs/configs.md").read_text()
+    assert [key for key in flattened(Settings()) if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("dist", {"stpes": 5}, "unknown config key 'stpes'; did you mean 'steps'"),
+        ("dist", {"fusion": "sum"}, "did you mean 'model.fusion'"),
+        ("dist", {"steps": "many"}, "steps cannot be 'many'"),
+        ("dist", {"batch_size": 0}, "batch_size cannot be 0: .*>= 1"),
+        ("dist", {"task": "predcl"}, "choose from predcls, sgcls, sgdet"),
+        ("dist", {"optimizer.rate_per_image": "nan"}, "cannot be 'nan'"),
+        ("dist", {"task": "sgdet"}, "needs stored detections"),
+        ("dist", {"model.fusion": "mix"}, "unknown fusion 'mix'; choose from sum, gate"),
+        ("dist", {"model.fusion": "nowhere:mix"}, "cannot import 'nowhere:mix'"),
+        ("dist", {"model.fusion": "math:sqrt"}, "two, three or four arrays"),
+        (
+            "dist",
+            {"model.fusion": "jax.numpy:vdot"},
+            r"turns arrays of shape \(3, 2048\) into \(\)",
+        ),
+        ("dist", {"model.fusion": lambda c, v, z: c}, "top-level `def`"),
+        ("dist", {"model.fusion": "mfb", "model.merge_dim": 10}, r"model.merge_dim = 10"),
+        (
+            "dist",
+            {"model.fusion": "mfb", "model.merge_blocks": 3},
+            "merge_blocks = 3 would be ignored",
+        ),
+        ("dist", {"model.merge_dim": 64}, "merge_dim = 64 would be ignored"),
+        ("dist", {"model.dropout": 0.5}, "dropout = 0.5 would be ignored"),
+        (
+            "dist",
+            {"effect": "none", "effect_baseline": "zeros"},
+            "effect_baseline = 'zeros' would be ignored",
+        ),
+        ("freq", {"effect": "tde"}, "effect = 'tde' would be ignored: FREQ"),
+        ("freq", {"model.fusion": "gate"}, "would be ignored: FREQ"),
+        ("dist:tiny", {}, "unknown preset 'tiny'"),
+        ("dust", {}, "unknown config 'dust'"),
+    ],
+)
+def test_a_config_that_cannot_work_is_refused_by_name(name, changes, message):
+    with pytest.raises(SggError, match=message):
+        check_settings(settings_from(overridden(sgg_jax.load_config(name), changes)))
+
+
+def test_text_from_a_command_line_takes_the_keys_type():
+    changes = {
+        "steps": "1e3",
+        "model.embed_dim": "50",
+        "optimizer.weight_decay": ".5",
+        "data": "7",
+        "model.word_vectors": "None",
+    }
+    settings = settings_from(overridden(sgg_jax.load_config("sum"), changes))
+    assert [flattened(settings)[key] for key in changes] == [1000, 50, 0.5, "7", None]
+
+
+@pytest.mark.parametrize("fusion", ["gate", "two_input_dist", "mfh"])
+def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device, fusion):
+    changes = {"model.fusion": fusion} | ({} if fusion == "gate" else {"model.merge_dim": 16})
+    early, late = (
+        sgg_jax.train(
+            tiny_config(
+                store,
+                {**changes, "steps": steps, "validation.every": 99, "optimizer.weight_decay": 0},
+            ),
+            tmp_path,
+            one_device,
+        )
+        for steps in (1, 40)
+    )
+    assert (early.step, late.step) == (1, 40)
+    assert all(
+        jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), early.params, late.params))
+    )
+    assert (
+        late.evaluate(effect="none").metrics["R@100"]
+        > early.evaluate(effect="none").metrics["R@100"]
+    )
+
+
+def test_a_config_file_can_define_its_own_fusion(store, tmp_path, command):
+    (file := tmp_path / "mine.py").write_text(
+        "from sgg_jax.config import fusion_config\n"
+        "def doubled(c, v, z):\n    return 2 * (c + v + z)\n"
+        "def get_config(preset=None):\n    return fusion_config(doubled, preset)\n"
+    )
+    flags = [
+        f"--config.{key}={value}" for key, value in {**TINY, "data": store, "steps": 1}.items()
+    ]
+    assert command("train", "--config", f"{file}:small", "--workdir", tmp_path, *flags)[0] == 0
+
+    own, plain = sgg_jax.load_run(tmp_path), sgg_jax.load_run(tmp_path, fusion=FUSIONS["sum"])
+    doubled, single = (
+        np.log(run.scores(own.examples()[0], "none").triple_scores) for run in (own, plain)
+    )
+    np.testing.assert_allclose(np.diff(doubled), 2 * np.diff(single), atol=1e-4)
+
+    moved = file.rename(tmp_path / "moved.py")
+    with pytest.raises(SggError, match=r"mine.py: no such file"):
+        sgg_jax.load_run(tmp_path)
+    assert sgg_jax.load_run(tmp_path, fusion=f"{moved}:doubled").step == 1

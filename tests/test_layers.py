@@ -1,0 +1,94 @@
+"""The hand-written derivatives against automatic ones, and the running averages against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from sgg_jax.devices import AXIS
+from sgg_jax.models.layers import BatchNorm, RunningAverage
+from sgg_jax.models.matmul import matmul
+from sgg_jax.models.recurrence import Lanes, highway_cell, lstm_cell, recur
+
+
+@pytest.mark.parametrize(("precision", "error"), [("float32", 1e-6), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize("sizes", [(1, 7, 5), (9, 7, 5), (9, 64, 3)])
+def test_matmul_and_its_gradients(precision, error, sizes):
+    rows, inputs, outputs = sizes
+    random = np.random.default_rng(0)
+    x, kernel, cotangent = (
+        random.normal(size=shape).astype(np.float32)
+        for shape in [(rows, inputs), (inputs, outputs), (rows, outputs)]
+    )
+    product, pull_back = jax.vjp(jax.jit(lambda x, k: matmul(x, k, precision)), x, kernel)
+    expected = x @ kernel, cotangent @ kernel.T, x.T @ cotangent
+    for actual, wanted in zip((product, *pull_back(cotangent)), expected, strict=True):
+        assert actual.dtype == np.float32
+        assert np.linalg.norm(actual - wanted) < error * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(("cell", "gates", "recurrent"), [(lstm_cell, 4, 4), (highway_cell, 6, 5)])
+def test_the_packed_loop_equals_one_plain_loop_a_sequence(cell, gates, recurrent):
+    random, width, sequences = np.random.default_rng(0), 3, [[2, 0, 1], [], [3], [5, 4]]
+    lanes = Lanes(
+        jnp.array([2, 0, 1, 3, 5, 4, 6]), jnp.array([0, 3, 3, 4]), jnp.array([3, 0, 1, 2])
+    )
+    inputs, kernel, keep, weights = (
+        random.normal(size=shape).astype(np.float32)
+        for shape in [(7, gates * width), (width, recurrent * width), (4, width), (7, width)]
+    )
+
+    def plain(inputs, kernel):
+        total = 0
+        for lane, rows in enumerate(sequences):
+            hidden = memory = jnp.zeros(width)
+            for row in rows:
+                from_state = jnp.dot(hidden, kernel, precision="highest")
+                hidden, memory = cell(inputs[row].at[: recurrent * width].add(from_state), memory)
+                hidden *= keep[lane]
+                total += (hidden * weights[row]).sum()
+        return total
+
+    def packed(inputs, kernel):
+        return (recur(cell, "float32", inputs, kernel, lanes, jnp.asarray(keep)) * weights).sum()
+
+    actual, expected = (
+        jax.jit(jax.value_and_grad(f, (0, 1)))(inputs, kernel) for f in (packed, plain)
+    )
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
+
+
+def on_two_shards(function, *shards):
+    return jax.tree.map(lambda x: x[0], jax.vmap(function, axis_name=AXIS)(*shards))
+
+
+def test_the_running_average_is_corrected_for_its_start_and_skips_empty_batches():
+    module, variables = RunningAverage((2,), rate=0.25), {}
+    random, uncorrected, steps = np.random.default_rng(0), np.zeros(2), 0
+    for share in (0, 0.7, 0, 0.5, 0.9):
+        rows, mask = random.normal(5, 1, (2, 6, 2)), random.random((2, 6)) < share
+        _, variables = on_two_shards(
+            lambda x, m, v=variables: module.apply(v, [x], m, method="update", mutable=True),
+            rows,
+            mask,
+        )
+        if mask.any():
+            uncorrected, steps = 0.75 * uncorrected + 0.25 * rows[mask].mean(axis=0), steps + 1
+        expected = uncorrected / (1 - 0.75**steps) if steps else uncorrected
+        np.testing.assert_allclose(module.apply(variables, method="row")[0][0], expected, rtol=1e-5)
+    assert not module.apply(variables, "zeros", method="row")[0].any()
+
+
+def test_batch_norm_ignores_padding_and_remembers_the_unbiased_variance():
+    random = np.random.default_rng(0)
+    rows, mask = random.normal(3, 2, (2, 6, 4)), random.random((2, 6)) < 0.6
+    module, real = BatchNorm(), rows[mask]
+    variables = module.init(jax.random.key(0), rows[0], mask[0], train=False)
+    trained, updated = on_two_shards(
+        lambda x, m: module.apply(variables, x, m, train=True, mutable=True), rows, mask
+    )
+    evaluated = module.apply(updated, rows[0], mask[0], train=False)
+    for actual, ddof in [(trained, 0), (evaluated, 1)]:
+        expected = (rows[0] - real.mean(axis=0)) / np.sqrt(real.var(axis=0, ddof=ddof) + 1e-5)
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
