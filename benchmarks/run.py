@@ -17,7 +17,6 @@ import jax
 import numpy as np
 from workloads import BOX_COUNTS, VOCABULARY, random_scene, write_random_store
 
-from sgg_jax.allocator import reuse_freed_memory
 from sgg_jax.config import load_config, overridden, settings_from
 from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store import Store
@@ -27,6 +26,7 @@ from sgg_jax.evaluation.metrics import evaluate_graphs
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.files import write_json
 from sgg_jax.models.building import build_model, initial_variables
+from sgg_jax.process import tune_process
 from sgg_jax.settings import Effect
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.step import build_step, initial_state
@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="only DIST in PredCls, and metrics")
     parser.add_argument("--json", type=Path, metavar="OUT")
     flags = parser.parse_args()
-    reuse_freed_memory()
+    tune_process()
     print(f"JAX {jax.__version__} on {Devices()}, in images a second")
     measured = {}
     for name, rate in rates(flags.quick):

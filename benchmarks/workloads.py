@@ -1,6 +1,6 @@
 """Generated scenes and features of the papers' sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -29,7 +29,7 @@ def random_scene(image_id: int, objects: int, random: np.random.Generator) -> Sc
 
 
 def write_random_store(
-    target: Path | IO[bytes], box_counts: dict[str, Sequence[int]], directed: bool
+    target: Path | IO[bytes], box_counts: Mapping[str, Sequence[int]], directed: bool
 ) -> None:
     """Writes a store with one scene for each of a split's box counts."""
     random = np.random.default_rng(0)

@@ -16,13 +16,17 @@ from sgg_jax.errors import SggError
 from sgg_jax.settings import Settings, checked, flattened
 
 _SMALL = {
-    "steps": 6000,
+    "steps": 5000,
     "batch_size": 32,
-    "model.hidden_dim": 128,
-    "model.pair_dim": 256,
+    "model.hidden_dim": 64,
+    "model.pair_dim": 128,
+    "model.count_smoothing": 300.0,
+    "model.auxiliary_weight": 0.2,
     "model.precision": "float32",
     "optimizer.name": "adamw",
-    "optimizer.rate_per_image": 3e-5,
+    "optimizer.rate_per_image": 2e-4,
+    "optimizer.weight_decay": 0.01,
+    "optimizer.schedule": "cosine",
     "optimizer.warmup_steps": 100,
     "validation.every": 500,
 }

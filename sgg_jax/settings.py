@@ -52,6 +52,7 @@ class OptimizerSettings(_Section, frozen=True):
     name: Literal["sgd", "adamw"] = "sgd"
     rate_per_image: PositiveAmount = 0.01  # the learning rate is this times the batch size
     momentum: Fraction = 0.9
+    epsilon: PositiveAmount = 1e-8
     weight_decay: Amount = 1e-4
     clip_norm: PositiveAmount = 5.0
     warmup_steps: Count = 500

@@ -105,7 +105,8 @@ def test_scoring_a_file_and_importing_the_package_load_no_heavy_library(dataset,
             "Is a directory",
         ),
         (
-            "evaluate --predictions bad.jsonl --annotations {dataset}/test.jsonl --task sgdet --json bad.jsonl",
+            "evaluate --predictions bad.jsonl --annotations {dataset}/test.jsonl --task sgdet "
+            "--json bad.jsonl",
             "is also an input",
         ),
     ],

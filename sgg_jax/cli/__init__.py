@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sgg_jax.allocator import reuse_freed_memory
 from sgg_jax.cli import evaluate, extract, train
 from sgg_jax.errors import SggError
+from sgg_jax.process import tune_process
 
 _COMMANDS = {"extract": extract, "train": train, "evaluate": evaluate}
 
@@ -33,7 +33,7 @@ def run(command: str, argv: Sequence[str] | None = None, prog: str | None = None
     log = logging.getLogger("sgg_jax")
     log.handlers, log.propagate = [_AboveProgressBars()], False
     log.setLevel(logging.INFO)
-    reuse_freed_memory()
+    tune_process()
     try:
         module.main(parser, sys.argv[1:] if argv is None else argv)
     except (SggError, OSError) as error:

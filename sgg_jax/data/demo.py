@@ -92,7 +92,8 @@ class _Artist:
 
     def draw(self, image_id: int, may_be_unseen: bool) -> tuple[Scene, Features]:
         random = self._random
-        names, centres, sizes, relations, interactions = [], [], [], [], []
+        names: list[str] = []
+        centres, sizes, relations, interactions = [], [], [], []
         for _ in range(random.integers(1, 5)):
             arrangement = _ARRANGEMENTS[self._long_tailed(len(_ARRANGEMENTS), 0.85)]
             if may_be_unseen and random.random() < 0.03:

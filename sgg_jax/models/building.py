@@ -8,7 +8,6 @@ import jax
 import msgspec
 import numpy as np
 from flax import traverse_util
-from jaxtyping import Array, Float
 
 from sgg_jax.data.batch import pack
 from sgg_jax.data.packing import Shape
@@ -21,10 +20,10 @@ from sgg_jax.models.causal import CausalModel
 from sgg_jax.models.frequency import FrequencyModel
 from sgg_jax.models.fusions import bind_fusion
 from sgg_jax.models.motifs import Motifs
+from sgg_jax.models.weights import RULES, Sources, WordVectors
 from sgg_jax.settings import Effect, Settings
 
 Variables = dict[str, Any]  # "params", and the running "averages"
-WordVectors = Float[np.ndarray, "names embed_dim"]
 
 ENCODERS = {"motifs": Motifs}
 
@@ -55,34 +54,33 @@ def with_word_vectors(
     return msgspec.structs.replace(settings, model=model), vectors
 
 
-def _random_variables(model: Any, spec: FeatureSpec, key: Array) -> Variables:
+def _traced(model: Any, spec: FeatureSpec) -> Variables:
+    """The shape of every variable, and the rule of every weight."""
     batch = jax.tree.map(lambda array: array[0], pack([[]], Shape(1, 2, 2, 2), spec, model.classes))
     # An effect reads every running average, which creates them all.
-    return model.init(key, jax.device_put(batch), effect=Effect("te"))
+    return jax.eval_shape(lambda batch: model.init({}, batch, effect=Effect("te")), batch)
 
 
 def variable_shapes(model: nn.Module, spec: FeatureSpec) -> Variables:
-    return jax.eval_shape(lambda: _random_variables(model, spec, jax.random.key(0)))
+    return {name: tree for name, tree in _traced(model, spec).items() if name != RULES}
 
 
 def initial_variables(
-    model: Any,
+    model: nn.Module,
     spec: FeatureSpec,
     statistics: Statistics,
     seed: int,
     word_vectors: WordVectors | None = None,
 ) -> Variables:
-    variables = jax.jit(lambda key: _random_variables(model, spec, key))(jax.random.key(seed))
-    params = traverse_util.flatten_dict(variables["params"])
-    # FREQ ranks by P itself. Inside a model, the floor keeps unseen triples within reach.
-    floor = 1e-30 if isinstance(model, FrequencyModel) else 1e-3
-    params["frequency", "bias"] = np.log(
-        statistics.probabilities(model.settings.count_smoothing) + floor
-    )
-    if word_vectors is not None:
-        for path in (path for path in params if path[-1].endswith("_embedding")):
-            table = np.array(params[path])
-            # Class names are a table's last rows, after the background and any start token.
-            np.copyto(table[-len(word_vectors) :], word_vectors, where=~np.isnan(word_vectors))
-            params[path] = table
-    return {**variables, "params": traverse_util.unflatten_dict(params)}
+    """Each weight draws from its own stream, so two models start alike in the layers they share."""
+    shapes = _traced(model, spec)
+    rules = traverse_util.flatten_dict(shapes.pop(RULES))
+
+    def first_value(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        if path[1:] not in rules:
+            return np.zeros(leaf.shape, leaf.dtype)
+        random = np.random.default_rng([seed, *"/".join(path).encode()])
+        value = rules[path[1:]].rule(Sources(random, statistics, word_vectors), leaf.shape)
+        return value.astype(leaf.dtype).reshape(leaf.shape)
+
+    return dict(traverse_util.path_aware_map(first_value, shapes))

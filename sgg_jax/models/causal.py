@@ -43,7 +43,7 @@ class CausalModel(nn.Module):
         self.geometry_input = RunningAverage((32,))
         self.context_logits = dense(self.predicates)
         self.visual_logits = dense(self.predicates)
-        self.frequency = FrequencyTable(self.classes, self.predicates)
+        self.frequency = FrequencyTable(self.classes, self.predicates, settings.count_smoothing)
         if self.fusion.inputs == 4:
             self.gate_logits = dense(self.predicates)
         if self.fusion.inputs == 2:

@@ -36,6 +36,8 @@ def _ignored(settings: Settings) -> Iterator[tuple[str, str]]:
         return
     for name in bind_fusion(settings.model).unused_settings:
         yield f"model.{name}", f"the fusion {settings.model.fusion!r} does not take it"
+    if settings.optimizer.name != "adamw":
+        yield "optimizer.epsilon", "only AdamW reads it"
     if settings.optimizer.schedule != "plateau":
         for name in ("patience", "threshold", "decay", "max_decays"):
             yield f"optimizer.{name}", "only the plateau schedule reads it"

@@ -2,23 +2,29 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.interface import Outputs, best_label
 from sgg_jax.models.matmul import matmul
+from sgg_jax.models.weights import Sources, weight
 from sgg_jax.settings import NO_EFFECT, Effect, ModelSettings
 
 
 class FrequencyTable(nn.Module):
-    """Holds zeros until `initial_variables` fills it from the training split."""
+    """Starts as ln(P + floor), with P counted on the training split."""
 
     classes: int
     predicates: int
+    smoothing: float
+    floor: float = 1e-3  # keeps unseen triples within reach
 
     def setup(self) -> None:
-        shape = self.classes, self.classes, self.predicates
-        self.bias = self.param("bias", nn.initializers.zeros, shape)
+        def counted(sources: Sources, _: object) -> np.ndarray:
+            return np.log(sources.statistics.probabilities(self.smoothing) + self.floor)
+
+        self.bias = weight(self, "bias", (self.classes, self.classes, self.predicates), counted)
 
     def __call__(self, labels: Int[Array, " objects"], batch: Batch) -> Float[Array, "pairs _"]:
         return self.bias[labels[batch.subjects], labels[batch.objects]]
@@ -45,6 +51,13 @@ class FrequencyModel(nn.Module):
     def __call__(self, batch: Batch, train: bool = False, effect: Effect = NO_EFFECT) -> Outputs:
         detected = batch.detector_logits.astype(jnp.float32)
         labels = batch.labels if self.given_labels else best_label(detected)
-        logits = FrequencyTable(self.classes, self.predicates, name="frequency")(labels, batch)
+        table = FrequencyTable(
+            self.classes,
+            self.predicates,
+            self.settings.count_smoothing,
+            floor=1e-30,
+            name="frequency",
+        )
+        logits = table(labels, batch)
         # The table is ln P already, and a softmax would break exact ties by its rounding.
         return Outputs(logits, jnp.exp(logits), None if self.given_labels else detected, {})

@@ -11,18 +11,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sgg_jax import devices
 from sgg_jax.models.matmul import matmul
+from sgg_jax.models.weights import constant, normal, uniform, weight
 
 AVERAGES = "averages"
 # The name of each layer that reads coordinates. These work in float32 whatever the model's
 # precision, because bfloat16 would round a coordinate to one part in 256.
 GEOMETRY = "geometry"
-
-
-def uniform(bound: float) -> nn.initializers.Initializer:
-    def initialise(key: Array, shape: Sequence[int], *_: Any, **__: Any) -> Array:
-        return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
-
-    return initialise
 
 
 class Dense(nn.Module):
@@ -47,18 +41,18 @@ class Dense(nn.Module):
         fan_in = self.init_inputs or sum(x.shape[-1] for x in inputs)
         kernel_init = {
             "uniform": uniform(fan_in**-0.5),
-            "xavier": nn.initializers.normal((2 / (fan_in + self.features)) ** 0.5),
-            "large": nn.initializers.normal(10 * fan_in**-0.5),
+            "xavier": normal((2 / (fan_in + self.features)) ** 0.5),
+            "large": normal(10 * fan_in**-0.5),
         }[self.init_rule]
         terms = []
         for index, x in enumerate(inputs):
             name = f"kernel_{index}" if len(inputs) > 1 else "kernel"
-            kernel = self.param(name, kernel_init, (x.shape[-1], self.features))
+            kernel = weight(self, name, (x.shape[-1], self.features), kernel_init)
             terms.append(matmul(x, kernel, self.precision))
         if self.bias != "none":
             random_bias = self.bias == "rule" and self.init_rule == "uniform"
-            bias_init = kernel_init if random_bias else nn.initializers.zeros
-            terms[0] += self.param("bias", bias_init, (self.features,))
+            bias_init = kernel_init if random_bias else constant(0)
+            terms[0] += weight(self, "bias", (self.features,), bias_init)
         if rows is not None:
             terms = [term[index] for term, index in zip(terms, rows, strict=True)]
         return sum(terms[1:], terms[0])
@@ -107,14 +101,9 @@ class BatchNorm(nn.Module):
             moments.update([x, squares * count / jnp.maximum(count - 1, 1)], mask)
         else:
             mean, variance = moments.row()
-        scale = self.param("scale", nn.initializers.ones, (width,))
-        bias = self.param("bias", nn.initializers.zeros, (width,))
+        scale = weight(self, "scale", (width,), constant(1))
+        bias = weight(self, "bias", (width,), constant(0))
         return (x - mean) * jax.lax.rsqrt(variance + 1e-5) * scale + bias
-
-
-def embedding_table(module: nn.Module, name: str, rows: int, width: int) -> Float[Array, "rows _"]:
-    """A trainable table of label embeddings. Word vectors go to every table named `*_embedding`."""
-    return module.param(f"{name}_embedding", nn.initializers.normal(1.0), (rows, width))
 
 
 def with_rounded_kernels(variables: Any, precision: str) -> Any:

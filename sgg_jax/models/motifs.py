@@ -16,11 +16,10 @@ from sgg_jax.models.layers import (
     BatchNorm,
     Dense,
     RunningAverage,
-    embedding_table,
-    uniform,
 )
 from sgg_jax.models.matmul import matmul
 from sgg_jax.models.recurrence import Lanes
+from sgg_jax.models.weights import label_embeddings, uniform, weight
 from sgg_jax.settings import DEFAULT_EMBED_DIM, Effect, ModelSettings
 
 Parts = list[Float[Array, "#objects _"]]  # the pieces of a concatenated input
@@ -53,7 +52,7 @@ class BiLstm(nn.Module):
         gates = [jnp.split(project(*parts), 2, axis=-1) for parts in inputs]
         states = []
         for direction, name in enumerate(["recurrent_forward", "recurrent_backward"]):
-            kernel = self.param(name, uniform(self.width**-0.5), (self.width, 4 * self.width))
+            kernel = weight(self, name, (self.width, 4 * self.width), uniform(self.width**-0.5))
             lanes = directions[direction].repeated(len(inputs))
             stacked = jnp.concatenate([version[direction] for version in gates])
             states.append(
@@ -76,10 +75,12 @@ class LabelDecoder(nn.Module):
     def setup(self) -> None:
         width, precision = self.settings.hidden_dim, self.settings.precision
         # Row 0 starts a sequence, and label l is row l + 1.
-        self.embedding = embedding_table(self, "previous", self.classes + 1, self.embed_dim)
+        self.embedding = weight(
+            self, "previous_embedding", (self.classes + 1, self.embed_dim), label_embeddings
+        )
         self.input = Dense(6 * width, precision, init_inputs=self.inputs, bias="zero")
         self.previous = Dense(6 * width, precision, init_inputs=self.inputs, bias="none")
-        self.recurrent = self.param("recurrent", uniform(width**-0.5), (width, 5 * width))
+        self.recurrent = weight(self, "recurrent", (width, 5 * width), uniform(width**-0.5))
         self.classifier = Dense(self.classes, precision)
 
     def teach(self, parts: Parts, lanes: Lanes, batch: Batch) -> Float[Array, "objects classes"]:
@@ -135,8 +136,8 @@ class Motifs(nn.Module):
     def __call__(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
         width, precision = self.settings.hidden_dim, self.settings.precision
         embed_dim = self.settings.embed_dim or DEFAULT_EMBED_DIM
-        object_table = embedding_table(self, "object", self.classes, embed_dim)
-        edge_table = embedding_table(self, "edge", self.classes, embed_dim)
+        object_table = weight(self, "object_embedding", (self.classes, embed_dim), label_embeddings)
+        edge_table = weight(self, "edge_embedding", (self.classes, embed_dim), label_embeddings)
         lanes = Lanes.by_key(batch, -(batch.boxes[:, 0] + batch.boxes[:, 2]))
         directions = lanes, lanes.reversed(batch)
 

@@ -20,13 +20,13 @@ from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.models.building import (
     Variables,
-    WordVectors,
     build_model,
     initial_variables,
     variable_shapes,
     with_word_vectors,
 )
 from sgg_jax.models.compatibility import check_features, check_settings
+from sgg_jax.models.weights import WordVectors
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
 from sgg_jax.runs.run import Run, load_run

@@ -15,7 +15,7 @@ def build_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation
     decay = optax.add_decayed_weights(settings.weight_decay, mask=_decayed)
     if settings.name == "sgd":
         return optax.chain(clip, decay, optax.trace(settings.momentum))
-    return optax.chain(clip, optax.scale_by_adam(b1=settings.momentum), decay)
+    return optax.chain(clip, optax.scale_by_adam(b1=settings.momentum, eps=settings.epsilon), decay)
 
 
 def _decayed(params: Any) -> Any:

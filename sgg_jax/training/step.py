@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from sgg_jax import devices
 from sgg_jax.data.batch import Batch
@@ -24,13 +24,14 @@ Scalars = dict[str, Float[Array, ""]]
 class TrainState(NamedTuple):
     variables: Variables
     optimizer: optax.OptState
-    step: Int[Array, ""]
-    rate_scale: Float[Array, ""]  # lowered on plateaus
+    step: Int[ArrayLike, ""]
+    rate_scale: Float[ArrayLike, ""]  # lowered on plateaus
 
 
 def initial_state(variables: Variables, settings: Settings) -> TrainState:
-    moments = jax.jit(build_optimizer(settings.optimizer).init)(variables["params"])
-    return TrainState(variables, moments, jnp.asarray(np.int32(0)), jnp.asarray(np.float32(1)))
+    shapes = jax.eval_shape(build_optimizer(settings.optimizer).init, variables["params"])
+    moments = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return TrainState(variables, moments, np.int32(0), np.float32(1))
 
 
 def objective(
