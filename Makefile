@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test test-slow lint benchmark
 
 install: .venv/installed
 
@@ -15,7 +15,10 @@ demo: install
 	$(BIN)/python evaluate.py --workdir runs/demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m slow
 
 lint: install
 	$(BIN)/ruff check .

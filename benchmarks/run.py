@@ -21,8 +21,9 @@ from sgg_jax.config import load_config, overridden, settings_from
 from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store import Store
 from sgg_jax.devices import Devices
-from sgg_jax.evaluation.inference import Predictor, Reading, to_graph
+from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import evaluate_graphs
+from sgg_jax.evaluation.readings import Reading, to_graph
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.files import write_json
 from sgg_jax.models.building import build_model, initial_variables
@@ -91,9 +92,9 @@ def metrics_rate(repeats: int) -> Rate:
     predicted = []
     for index, count in enumerate(BOX_COUNTS * 250):
         scene = random_scene(index, count, random)
-        scores = random.random((count * (count - 1), len(VOCABULARY.predicates)), np.float32)
-        reading: Any = scene.labels, np.ones(count), scores
-        predicted.append((scene, to_graph(scene, Reading(*reading))))
+        scores = random.random((count * (count - 1), len(VOCABULARY.predicates) + 1), np.float32)
+        reading = Reading(index, scene.labels, np.ones(count), scene.boxes, scores, None)
+        predicted.append((scene, to_graph(reading)))
     seconds = median_seconds(
         lambda: evaluate_graphs(predicted, VOCABULARY.predicates, "predcls"), repeats
     )

@@ -3,28 +3,31 @@
 As in the papers' code, a box covers both of its end pixels, so its width is x2 − x1 + 1.
 """
 
-import numpy as np
+from typing import Any
+
 from jaxtyping import Float
 
-Boxes = Float[np.ndarray, "*boxes 4"]
+# NumPy's arrays or JAX's. A result is of the same kind.
+Boxes = Float[Any, "*boxes 4"]
 
 
-def extent(boxes: Boxes) -> Float[np.ndarray, "*boxes 2"]:
+def extent(boxes: Boxes) -> Float[Any, "*boxes 2"]:
     """Width and height."""
     return boxes[..., 2:] - boxes[..., :2] + 1
 
 
-def area(boxes: Boxes) -> Float[np.ndarray, "*boxes"]:
-    size = np.maximum(extent(boxes), 0)
+def area(boxes: Boxes) -> Float[Any, "*boxes"]:
+    size = extent(boxes).clip(min=0)
     return size[..., 0] * size[..., 1]
 
 
 def intersection(a: Boxes, b: Boxes) -> Boxes:
     """The box that both cover; inverted where they are apart."""
-    low, high = np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])
-    return np.concatenate([low, high], axis=-1)
+    xp = a.__array_namespace__()
+    low, high = xp.maximum(a[..., :2], b[..., :2]), xp.minimum(a[..., 2:], b[..., 2:])
+    return xp.concatenate([low, high], axis=-1)
 
 
-def iou(a: Boxes, b: Boxes) -> Float[np.ndarray, "*boxes"]:
+def iou(a: Boxes, b: Boxes) -> Float[Any, "*boxes"]:
     shared = area(intersection(a, b))
-    return shared / np.maximum(area(a) + area(b) - shared, 1e-12)
+    return shared / (area(a) + area(b) - shared).clip(min=1e-12)

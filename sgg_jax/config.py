@@ -10,37 +10,15 @@ from typing import Any
 import msgspec
 from ml_collections import ConfigDict
 
-from sgg_jax import references
+from sgg_jax import recipes, references
 from sgg_jax.data import demo
 from sgg_jax.errors import SggError
+from sgg_jax.models.compatibility import ignored_settings
+from sgg_jax.models.encoders.registry import ENCODERS
+from sgg_jax.recipes import Changes
 from sgg_jax.settings import Settings, checked, flattened
 
-_SMALL = {
-    "steps": 5000,
-    "batch_size": 32,
-    "model.hidden_dim": 64,
-    "model.pair_dim": 128,
-    "model.count_smoothing": 300.0,
-    "model.auxiliary_weight": 0.2,
-    "model.precision": "float32",
-    "optimizer.name": "adamw",
-    "optimizer.rate_per_image": 2e-4,
-    "optimizer.weight_decay": 0.01,
-    "optimizer.schedule": "cosine",
-    "optimizer.warmup_steps": 100,
-    "validation.every": 500,
-}
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {},
-    "small": _SMALL,
-    "demo": {**_SMALL, "data": demo.NAME, "steps": 600, "validation.every": 100},
-}
-
-
-def _preset(name: str | None) -> dict[str, Any]:
-    if name and name not in PRESETS:
-        raise SggError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
-    return PRESETS[name or "paper"]
+PRESETS = "paper", "small", "demo"
 
 
 def _defaults() -> ConfigDict:
@@ -48,19 +26,41 @@ def _defaults() -> ConfigDict:
     return ConfigDict(msgspec.to_builtins(Settings()), type_safe=False).lock()
 
 
-def base_config(preset: str | None = None) -> ConfigDict:
-    """The paper's settings, changed by a preset. It is locked: a mistyped key is an error."""
-    return overridden(_defaults(), _preset(preset))
+def _config(preset: str | None, model: Changes, published: Changes, small: Changes) -> ConfigDict:
+    """A locked config, in which a mistyped key is an error."""
+    if preset and preset not in PRESETS:
+        raise SggError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
+    if preset in (None, "", "paper"):
+        return overridden(_defaults(), model | published)
+    changes = (
+        recipes.SMALL | small | ({**recipes.DEMO, "data": demo.NAME} if preset == "demo" else {})
+    )
+    ignored = dict(ignored_settings(settings_from(overridden(_defaults(), changes | model))))
+    return overridden(_defaults(), {k: v for k, v in changes.items() if k not in ignored} | model)
 
 
-def fusion_config(fusion: Any, preset: str | None = None) -> ConfigDict:
+def fusion_config(fusion: Any, preset: str | None = None, pum: bool = False) -> ConfigDict:
     """Causal Motifs with a fusion, by name or as a function, evaluated with TDE."""
-    return overridden(base_config(preset), {"model.fusion": fusion, "effect": "tde"})
+    config = _config(
+        preset, {"effect": "tde", "pum.enabled": pum}, {}, recipes.small_fusion(fusion)
+    )
+    return overridden(config, {"model.fusion": fusion})
+
+
+def encoder_config(
+    encoder: str, preset: str | None = None, pum: bool = False, reinforced: bool = False
+) -> ConfigDict:
+    """An encoder as it was published: under its own head, or else the causal one with SUM."""
+    head = "causal" if ENCODERS[encoder].own_head is None else "own"
+    model = {"model.encoder": encoder, "model.head": head, "pum.enabled": pum}
+    config = _config(preset, model, recipes.PUBLISHED[encoder], recipes.SMALL_BY_ENCODER[encoder])
+    return overridden(config, recipes.REINFORCEMENT[preset or "paper"] if reinforced else {})
 
 
 def frequency_config(preset: str | None = None) -> ConfigDict:
     """FREQ, which has no widths and no schedule; a preset chooses only its data."""
-    return overridden(_defaults(), {"model.head": "frequency", "data": base_config(preset).data})
+    data = fusion_config("sum", preset).data
+    return overridden(_defaults(), {"model.head": "frequency", "data": data})
 
 
 def overridden(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:

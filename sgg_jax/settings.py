@@ -13,11 +13,13 @@ from msgspec import Meta
 from sgg_jax.errors import SggError
 
 Task = Literal["predcls", "sgcls", "sgdet"]
+EncoderName = Literal["motifs", "vctree", "transformer", "vtranse", "imp", "kern", "rescagcn"]
 EffectKind = Literal["none", "tde", "nie", "te"]
 Baseline = Literal["average", "zeros"]
 Subtract = Literal["logits", "probabilities"]
 
 DEFAULT_EMBED_DIM = 200
+PAPER_ENTROPY_FLOOR = 200.0
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -31,14 +33,21 @@ class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ModelSettings(_Section, frozen=True):
-    encoder: Literal["motifs"] = "motifs"
-    head: Literal["causal", "frequency"] = "causal"
+    encoder: EncoderName = "motifs"
+    head: Literal["causal", "own", "frequency"] = "causal"
     fusion: str = "sum"
     hidden_dim: Positive = 512
     pair_dim: Positive = 4096
     embed_dim: Positive | None = None  # the word vectors' width, or DEFAULT_EMBED_DIM
     word_vectors: str | None = None
-    dropout: Fraction = 0.2
+    label_embeddings: bool | None = None  # on for layout features, unless given
+    dropout: Fraction | None = None  # the encoder's published rate, unless given
+    rounds: Positive = 3
+    heads: Positive = 8
+    head_dim: Positive | None = None
+    feedforward_dim: Positive | None = None
+    object_layers: Positive = 4
+    edge_layers: Positive = 2
     merge_dim: Positive = 2048
     merge_factor: Positive = 4
     merge_blocks: Positive = 2
@@ -46,6 +55,28 @@ class ModelSettings(_Section, frozen=True):
     count_smoothing: Amount = 0.0
     auxiliary_weight: Amount = 1.0
     precision: Literal["bfloat16", "float32"] = "bfloat16"
+
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden_dim // self.heads
+
+
+class PumSettings(_Section, frozen=True):
+    enabled: bool = False
+    samples: Annotated[int, Meta(ge=0, le=1000)] = 8  # K; with none, the mean is classified
+    training_samples: Annotated[int, Meta(ge=1, le=1000)] = 8  # N
+    sample_weight: Annotated[float, Meta(ge=0, le=1)] = 0.1  # λ
+    entropy_weight: Amount = 1e-4  # α
+    # γ. Unless given, the paper's, scaled by the features' width over the published model's.
+    entropy_floor: Annotated[float, Meta(ge=-1e30, le=1e30)] | None = None
+
+
+class ReinforcementSettings(_Section, frozen=True):
+    """VCTree's second stage, which trains the tree's scorer on recall."""
+
+    steps: Count = 0
+    batch_size: Positive = 1
+    rollouts: Positive = 5
+    rate_per_image: PositiveAmount = 1e-4
 
 
 class OptimizerSettings(_Section, frozen=True):
@@ -56,7 +87,8 @@ class OptimizerSettings(_Section, frozen=True):
     weight_decay: Amount = 1e-4
     clip_norm: PositiveAmount = 5.0
     warmup_steps: Count = 500
-    schedule: Literal["plateau", "cosine"] = "plateau"
+    schedule: Literal["plateau", "cosine", "milestones"] = "plateau"
+    milestones: tuple[Positive, ...] = ()
     patience: Positive = 2
     threshold: Amount = 0.1  # in points of the validation metric
     decay: Annotated[float, Meta(gt=0, le=1)] = 0.1
@@ -95,6 +127,8 @@ class Settings(_Section, frozen=True):
     effect_baseline: Baseline = "average"
     effect_subtract: Subtract = "logits"
     model: ModelSettings = ModelSettings()
+    pum: PumSettings = PumSettings()
+    reinforcement: ReinforcementSettings = ReinforcementSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     sampling: SamplingSettings = SamplingSettings()
     validation: ValidationSettings = ValidationSettings()

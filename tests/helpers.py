@@ -5,9 +5,19 @@ import jax
 import numpy as np
 
 import sgg_jax
-from sgg_jax.config import overridden
+from sgg_jax.config import overridden, settings_from
+from sgg_jax.data.batch import Item, pack
+from sgg_jax.data.packing import Shape
+from sgg_jax.data.pairs import candidate_pairs
+from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene
+from sgg_jax.data.sources import open_store
+from sgg_jax.data.statistics import count_statistics
+from sgg_jax.models.building import build_model, initial_variables, with_label_embeddings
+from sgg_jax.models.compatibility import ignored_settings
+from sgg_jax.training.monitor import Monitor
 
 ROOT = Path(__file__).parent.parent
+SHIPPED = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
 OBJECTS = ["cat", "dog", "hat", "man", "table"]
 PREDICATES = ["above", "left of", "near"]
 
@@ -58,7 +68,56 @@ TINY = {
 
 
 def tiny_config(store, changes=None, name="dist:small"):
-    return overridden(sgg_jax.load_config(name), {"data": str(store), **TINY, **(changes or {})})
+    config = overridden(sgg_jax.load_config(name), {"data": str(store), **(changes or {})})
+    ignored = dict(ignored_settings(settings_from(config)))
+    tiny = {key: value for key, value in TINY.items() if key not in ignored}
+    return overridden(config, tiny | (changes or {}))
+
+
+def new_model(config):
+    """The config's model and its first variables."""
+    settings = settings_from(config)
+    store = open_store(settings.data)
+    model = build_model(with_label_embeddings(settings, store.spec), store.vocabulary)
+    statistics = count_statistics(store["train"].scenes(), store.vocabulary)
+    return model, initial_variables(model, store.spec, statistics, seed=0)
+
+
+def one_batch(examples, shape, spec, classes):
+    items = [Item(0, example, candidate_pairs(example.scene)) for example in examples]
+    return jax.tree.map(lambda x: jax.device_put(x[0]), pack([items], shape, spec, classes))
+
+
+def first_batch(store, count):
+    """The first test scenes, and their batch with padding."""
+    split = open_store(store)["test"]
+    examples, shape = (
+        [split[i] for i in range(count)],
+        Shape(count + 1, 8 * count, 44 * count, 44 * count),
+    )
+    return examples, one_batch(examples, shape, split.spec, len(OBJECTS) + 1)
+
+
+def packed_scenes(sizes, rows):
+    """A batch of blank scenes with these numbers of objects."""
+    examples = [
+        Example(
+            Scene(index, 9, 9, np.zeros((n, 4)), np.ones(n), np.empty((0, 3))),
+            Features(np.zeros((n, 1)), np.zeros((n * (n - 1), 1))),
+        )
+        for index, n in enumerate(sizes)
+    ]
+    spec = FeatureSpec("blank", 1, 1, 1, directed=True, detector_logits=False)
+    return one_batch(examples, Shape(len(sizes), rows, 256, 256), spec, classes=2)
+
+
+def after_step(monkeypatch, number, action):
+    add = Monitor.add
+
+    def watched(self, step, scalars):
+        add(self, step, action(scalars) or scalars if step == number else scalars)
+
+    monkeypatch.setattr(Monitor, "add", watched)
 
 
 def assert_trees_close(actual, expected, rtol=0.0, atol=0.0):

@@ -13,7 +13,7 @@ from sgg_jax.config import settings_from
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.packing import EMPTY, MAX_SHAPES, Shape, plan_batches
-from sgg_jax.data.pairs import sample_pairs
+from sgg_jax.data.pairs import annotated_pairs, sample_pairs
 from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene, union_pairs
 from sgg_jax.data.sources import open_store
 from sgg_jax.training.batches import TrainingBatches
@@ -91,7 +91,9 @@ def scene_with(objects, relations):
 def test_training_draws_among_all_of_a_pairs_annotations():
     scene = scene_with(2, [[0, 1, 1], [0, 1, 1], [0, 1, 1], [0, 2, 1], [1, 3, 1]])
     random = np.random.default_rng(0)
-    drawn = np.array([sample_pairs(scene, random, 9, 9).predicates for _ in range(2000)])
+    drawn = np.array(
+        [sample_pairs(scene, annotated_pairs(scene), random, 9, 9).predicates for _ in range(2000)]
+    )
     assert np.bincount(drawn[:, 0]) / 2000 == pytest.approx([0, 0.75, 0.25], abs=0.03)
     assert not drawn[:, 1].any()
 
@@ -103,7 +105,7 @@ def test_sampled_pairs_keep_their_budget_target_and_union(
     random = np.random.default_rng(seed)
     truth = {pair: int(random.integers(3)) for pair in itertools.permutations(range(objects), 2)}
     scene = scene_with(objects, [[s, p, o] for (s, o), p in truth.items() if p])
-    pairs = sample_pairs(scene, random, max_pairs, max_related)
+    pairs = sample_pairs(scene, annotated_pairs(scene), random, max_pairs, max_related)
     related = min(len(scene.relations), max_related, max_pairs)
     unrelated = min(len(truth) - len(scene.relations), max_pairs - related)
     assert np.count_nonzero(pairs.predicates) == related
@@ -126,4 +128,4 @@ def test_a_batch_depends_only_on_the_seed_and_its_step(store, one_device):
 
     whole = batches(seed=0, after=0)
     np.testing.assert_equal(batches(seed=0, after=7), whole[7:])
-    assert not np.array_equal(batches(seed=1, after=0)[0].scene_index, whole[0].scene_index)
+    assert not np.array_equal(batches(seed=1, after=0)[0].scene_seed, whole[0].scene_seed)

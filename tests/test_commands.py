@@ -95,6 +95,9 @@ def test_scoring_a_file_and_importing_the_package_load_no_heavy_library(dataset,
         ("evaluate --workdir {run} --split dev", "has no 'dev' split"),
         ("evaluate --workdir {run} --task sgcls", "--task would be ignored"),
         ("evaluate --workdir {run} --effect none --effect-baseline zeros", "would be ignored"),
+        ("evaluate --workdir {run} --seeds 0-3", "invalid seeds value"),
+        ("evaluate --workdir {run} --seeds 0,1 --save-predictions p", "give one seed"),
+        ("evaluate --workdir {run} --json p --save-uncertainty p", "also another output"),
         ("evaluate --predictions bad.jsonl", "needs --annotations and --task"),
         (
             "evaluate --predictions bad.jsonl --annotations {dataset}/test.jsonl --task sgdet",
@@ -117,8 +120,9 @@ def test_a_mistake_gives_one_line_and_a_failing_status(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bad.jsonl").write_text("\n{image_id: 1}\n")
     (tmp_path / "typo.py").write_text(
-        "from sgg_jax.config import base_config\n"
-        "def get_config():\n    config = base_config()\n    config.sed = 1\n    return config\n"
+        "from sgg_jax.config import fusion_config\n"
+        "def get_config():\n    config = fusion_config('sum')\n"
+        "    config.sed = 1\n    return config\n"
     )
     status, output, errors = command(
         *line.format(dataset=dataset, store=store, run=run.path).split()

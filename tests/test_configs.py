@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, TINY, tiny_config
+from helpers import ROOT, SHIPPED, TINY, tiny_config
 
 import sgg_jax
 from sgg_jax import SggError
@@ -11,8 +11,6 @@ from sgg_jax.config import PRESETS, overridden, settings_from
 from sgg_jax.fusion import FUSIONS
 from sgg_jax.models.compatibility import check_settings
 from sgg_jax.settings import Settings, flattened
-
-SHIPPED = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -22,8 +20,16 @@ def test_every_shipped_config_is_valid(name, preset):
     check_settings(settings)
     assert settings == settings_from(sgg_jax.load_config(f"{name}:{preset}"))
     assert (settings.data == ":demo") == (preset == "demo")
-    if name != "freq":
-        assert (settings.model.fusion, settings.effect) == (name, "tde")
+    assert settings.pum.enabled == name.endswith("_pum")
+    assert (settings.reinforcement.steps > 0) == name.endswith("_hl")
+    base = name.removesuffix("_pum").removesuffix("_hl")
+    if base in FUSIONS:
+        assert (settings.model.fusion, settings.effect) == (base, "tde")
+    elif base != "freq":
+        assert (settings.model.encoder, settings.effect) == (base, "none")
+    twin = flattened(settings_from(sgg_jax.load_config(f"{base}:{preset}")))
+    differences = {key for key, value in flattened(settings).items() if value != twin[key]}
+    assert all(key.startswith(("pum.enabled", "reinforcement.")) for key in differences)
 
 
 def test_no_preset_means_the_papers_settings():
@@ -51,7 +57,17 @@ def test_the_manual_lists_every_key():
         ("dist", {"batch_size": 0}, "batch_size cannot be 0: .*>= 1"),
         ("dist", {"task": "predcl"}, "choose from predcls, sgcls, sgdet"),
         ("dist", {"optimizer.rate_per_image": "nan"}, "cannot be 'nan'"),
-        ("dist", {"task": "sgdet"}, "needs stored detections"),
+        ("dist", {"model.encoder": "kern"}, "kern gives no object context"),
+        ("motifs", {"model.encoder": "vtranse"}, "vtranse has no head of its own"),
+        ("motifs", {"effect": "tde"}, "an effect needs the causal head"),
+        ("motifs", {"model.fusion": "gate"}, "motifs with the own head in predcls does not use it"),
+        ("motifs", {"pum.samples": 4}, "pum.enabled is false"),
+        ("motifs", {"reinforcement.steps": 9}, "only VCTree has a tree"),
+        ("motifs", {"optimizer.milestones": "[9]"}, "the plateau schedule does not read it"),
+        ("imp", {"model.pair_dim": 64}, "pair_dim = 64 would be ignored"),
+        ("vctree", {"model.hidden_dim": 7}, "must be even"),
+        ("transformer", {"model.heads": 7}, "must divide model.hidden_dim"),
+        ("freq", {"pum.enabled": "true"}, "would be ignored: FREQ"),
         ("dist", {"model.fusion": "mix"}, "unknown fusion 'mix'; choose from sum, gate"),
         ("dist", {"model.fusion": "nowhere:mix"}, "cannot import 'nowhere:mix'"),
         ("dist", {"model.fusion": "math:sqrt"}, "two, three or four arrays"),

@@ -3,56 +3,75 @@
 import jax
 import numpy as np
 import pytest
-from helpers import assert_trees_close, random_records, tiny_config, write_dataset
+from helpers import (
+    assert_trees_close,
+    new_model,
+    random_records,
+    tiny_config,
+    write_dataset,
+    write_lines,
+)
 
 import sgg_jax
 from sgg_jax.config import settings_from
 from sgg_jax.data.sources import open_store
-from sgg_jax.data.statistics import count_statistics
 from sgg_jax.devices import Devices
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import evaluate_split
-from sgg_jax.models.building import build_model, initial_variables
 from sgg_jax.settings import Effect
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.step import build_step, initial_state
 
 
 @pytest.mark.parametrize(
-    ("task", "batch_size"),
-    [("sgcls", 20), ("predcls", 5)],
-    ids=["uneven shards, dropout and sampled pairs", "some devices get no image"],
+    ("name", "task", "batch_size"),
+    [
+        pytest.param("dist_pum", "sgcls", 20, id="uneven shards, dropout, PUM and sampled pairs"),
+        pytest.param("dist", "predcls", 5, id="some devices get no image"),
+        pytest.param("vctree", "sgdet", 20, id="trees, sampled labels and detections"),
+        pytest.param("transformer", "sgcls", 20, id="attention and its dropout"),
+        pytest.param("kern", "sgcls", 20, id="sums within an image"),
+    ],
 )
-def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(tmp_path, task, batch_size):
-    write_dataset(tmp_path, train=random_records(20, 0), test=random_records(19, 1, fewest=0))
-    store = open_store(sgg_jax.extract_store(tmp_path, "layout", tmp_path))
+def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
+    tmp_path, name, task, batch_size
+):
+    train, test = random_records(20, 0), random_records(19, 1, fewest=0)
+    write_dataset(tmp_path, train=train, test=test)
+    detections = [
+        {**r, "boxes": [*r["boxes"], [0, 0, 9, 9]], "labels": [*r["labels"], "hat"],
+         "scores": np.linspace(0.9, 0.5, len(r["boxes"]) + 1).tolist()}
+        for r in train + test
+    ]  # fmt: skip
+    file = write_lines(tmp_path / "detections.jsonl", detections)
+    store = open_store(sgg_jax.extract_store(tmp_path, "layout", tmp_path, detections=file))
+    train, test = (store.split(split, task == "sgdet") for split in ("train", "test"))
     changes = {
         "task": task, "batch_size": batch_size, "optimizer.name": "sgd", "sampling.max_pairs": 16,
         "optimizer.rate_per_image": 0.2 / batch_size, "optimizer.warmup_steps": 0, "steps": 3,
     }  # fmt: skip
-    settings = settings_from(tiny_config(tmp_path, changes))
-    model = build_model(settings, store.vocabulary)
-    statistics = count_statistics(store["train"].scenes(), store.vocabulary)
-    start = jax.device_get(initial_variables(model, store.spec, statistics, seed=0))
+    config = tiny_config(tmp_path, changes, f"{name}:small")
+    settings, (model, start) = settings_from(config), new_model(config)
+    effect = Effect("te" if settings.model.head == "causal" else "none")
 
     def train_and_evaluate(count):
         devices = Devices(jax.devices("cpu")[:count])
         assert len(devices) == count
         step, state = build_step(model, settings, devices), initial_state(start, settings)
         state, scalars = devices.replicate(jax.device_get(state)), []
-        for batch in TrainingBatches(store["train"], settings, devices).after(0):
+        for batch in TrainingBatches(train, settings, devices).after(0):
             state, reported = step(state, batch)
             scalars.append(reported)
         for leaf in jax.tree.leaves(state):
             first, *others = (np.asarray(shard.data) for shard in leaf.addressable_shards)
             assert len(others) == count - 1 and all(np.array_equal(first, x) for x in others)
-        predictor = Predictor(model, store.spec, Effect("te"), devices)
+        predictor = Predictor(model, store.spec, effect, devices)
         evaluation = evaluate_split(
-            predictor, state.variables, store["test"], task=task, model_vocabulary=store.vocabulary
+            predictor, state.variables, test, task=task, model_vocabulary=store.vocabulary
         )
         variables = jax.device_get(state.variables)
         update = jax.tree.map(np.subtract, variables["params"], start["params"])
-        return jax.device_get(scalars), update, variables["averages"], evaluation.metrics
+        return jax.device_get(scalars), update, variables.get("averages"), evaluation.metrics
 
     (*eight, eight_metrics), (*one, one_metrics) = train_and_evaluate(8), train_and_evaluate(1)
     assert max(np.abs(leaf).max() for leaf in jax.tree.leaves(one[1])) > 1e-2

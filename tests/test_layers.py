@@ -8,7 +8,7 @@ import pytest
 from sgg_jax.devices import AXIS
 from sgg_jax.models.layers import BatchNorm, RunningAverage
 from sgg_jax.models.matmul import matmul
-from sgg_jax.models.recurrence import Lanes, highway_cell, lstm_cell, recur
+from sgg_jax.models.recurrence import NO_ROW, Route, highway_cell, lstm_cell, recur
 
 
 @pytest.mark.parametrize(("precision", "error"), [("float32", 1e-6), ("bfloat16", 1e-2)])
@@ -27,30 +27,44 @@ def test_matmul_and_its_gradients(precision, error, sizes):
         assert np.linalg.norm(actual - wanted) < error * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize(("cell", "gates", "recurrent"), [(lstm_cell, 4, 4), (highway_cell, 6, 5)])
-def test_the_packed_loop_equals_one_plain_loop_a_sequence(cell, gates, recurrent):
+@pytest.mark.parametrize(
+    ("cell", "gates", "recurrent", "sources"),
+    [
+        (lstm_cell, 4, 4, [[2], [0], [NO_ROW], [NO_ROW], [5], [NO_ROW]]),
+        (highway_cell, 6, 5, [[2], [2], [NO_ROW], [NO_ROW], [5], [NO_ROW]]),
+        (
+            highway_cell,
+            7,
+            6,
+            [[NO_ROW] * 2, [0, 2], *[[NO_ROW] * 2] * 2, [NO_ROW, 5], [NO_ROW] * 2],
+        ),
+    ],
+    ids=["chains", "top-down", "bottom-up"],
+)
+def test_the_packed_loop_equals_one_plain_loop_a_sequence(cell, gates, recurrent, sources):
     random, width, sequences = np.random.default_rng(0), 3, [[2, 0, 1], [], [3], [5, 4]]
-    lanes = Lanes(
-        jnp.array([2, 0, 1, 3, 5, 4, 6]), jnp.array([0, 3, 3, 4]), jnp.array([3, 0, 1, 2])
-    )
+    order, starts, lengths = [2, 0, 1, 3, 5, 4, 6], [0, 3, 3, 4], [3, 0, 1, 2]
+    route = Route(*map(jnp.array, (order, starts, lengths, [*sources, sources[0]])))
+    fan_in = len(sources[0]) * width
     inputs, kernel, keep, weights = (
         random.normal(size=shape).astype(np.float32)
-        for shape in [(7, gates * width), (width, recurrent * width), (4, width), (7, width)]
+        for shape in [(7, gates * width), (fan_in, recurrent * width), (4, width), (7, width)]
     )
 
     def plain(inputs, kernel):
-        total = 0
+        total, states = 0, {NO_ROW: jnp.zeros((2, width))}
         for lane, rows in enumerate(sequences):
-            hidden = memory = jnp.zeros(width)
             for row in rows:
-                from_state = jnp.dot(hidden, kernel, precision="highest")
-                hidden, memory = cell(inputs[row].at[: recurrent * width].add(from_state), memory)
-                hidden *= keep[lane]
-                total += (hidden * weights[row]).sum()
+                hidden, memories = jnp.stack([states[source] for source in sources[row]], axis=1)
+                from_state = jnp.dot(hidden.ravel(), kernel, precision="highest")
+                seen = inputs[row].at[: recurrent * width].add(from_state)
+                hidden, memory = cell(seen[None], memories[None])
+                states[row] = jnp.concatenate([hidden * keep[lane], memory])
+                total += (states[row][0] * weights[row]).sum()
         return total
 
     def packed(inputs, kernel):
-        return (recur(cell, "float32", inputs, kernel, lanes, jnp.asarray(keep)) * weights).sum()
+        return (recur(cell, "float32", inputs, kernel, route, jnp.asarray(keep)) * weights).sum()
 
     actual, expected = (
         jax.jit(jax.value_and_grad(f, (0, 1)))(inputs, kernel) for f in (packed, plain)
@@ -84,7 +98,7 @@ def test_batch_norm_ignores_padding_and_remembers_the_unbiased_variance():
     random = np.random.default_rng(0)
     rows, mask = random.normal(3, 2, (2, 6, 4)), random.random((2, 6)) < 0.6
     module, real = BatchNorm(), rows[mask]
-    variables = module.init(jax.random.key(0), rows[0], mask[0], train=False)
+    variables = {"params": {"scale": np.ones(4), "bias": np.zeros(4)}}
     trained, updated = on_two_shards(
         lambda x, m: module.apply(variables, x, m, train=True, mutable=True), rows, mask
     )

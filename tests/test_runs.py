@@ -8,15 +8,13 @@ import jax
 import msgspec
 import numpy as np
 import pytest
-from helpers import OBJECTS, PREDICATES, assert_trees_close, read_lines, write_dataset
+from helpers import OBJECTS, PREDICATES, assert_trees_close, one_batch, read_lines, write_dataset
 from scipy.special import softmax
 
 import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.config import overridden
-from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
-from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.scenes import ordered_pairs
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.models.building import build_model
@@ -123,14 +121,10 @@ def test_another_extractors_store_is_refused(run):
 
 
 def apply(run, effects, variables=None):
-    example = run.examples()[0]
-    item = Item(0, example, candidate_pairs(example.scene))
-    batch = jax.tree.map(
-        lambda x: x[0], pack([[item]], Shape(1, 8, 48, 48), run.features, run.model.classes)
-    )
-    return jax.jit(lambda v, b: [run.model.apply(v, b, effect=e) for e in effects])(
-        variables or run.variables, batch
-    )
+    batch = one_batch([run.examples()[0]], Shape(1, 8, 48, 48), run.features, run.model.classes)
+    return jax.jit(
+        lambda v, b: [run.model.apply(v, b, effect=e)._replace(losses=None) for e in effects]
+    )(variables or run.variables, batch)
 
 
 def test_the_options_of_an_effect(run):
@@ -143,7 +137,7 @@ def test_the_options_of_an_effect(run):
     plain, tde, by_probability, from_zeros = apply(run, effects)
     baseline = plain.predicate_logits - tde.predicate_logits
     expected = softmax(plain.predicate_logits, axis=1) - softmax(baseline, axis=1)
-    np.testing.assert_allclose(by_probability.predicate_scores, expected, atol=1e-6)
+    np.testing.assert_allclose(by_probability.predicate_scores[0], expected, atol=1e-6)
 
     averages = jax.tree.map(np.zeros_like, run.averages)
     averages["encoder"]["position"] = run.averages["encoder"]["position"]
@@ -159,8 +153,8 @@ def test_bfloat16_is_close_to_float32_and_rounding_ahead_changes_nothing(run, on
         Predictor(model, run.features, Effect("tde"), one_device),
         run.examples()[0],
     )
-    reading = predictor.read_one(run.variables, example)
-    assert_trees_close(predictor.read_one(predictor.prepared(run.variables), example), reading)
+    [reading] = predictor.read_one(run.variables, example)
+    assert_trees_close(predictor.read_one(predictor.prepared(run.variables), example), [reading])
     assert 0 < np.abs(reading.triple_scores - run.scores(example).triple_scores).max() < 5e-3
 
 

@@ -7,7 +7,7 @@ import signal
 import jax
 import numpy as np
 import pytest
-from helpers import assert_trees_close, random_records, tiny_config, write_dataset
+from helpers import after_step, assert_trees_close, random_records, tiny_config, write_dataset
 from tensorboardX.proto.event_pb2 import Event
 
 import sgg_jax
@@ -57,6 +57,9 @@ def test_the_papers_optimiser_against_plain_numpy():
     rates = [rate_schedule(Settings())(step) for step in (0, 250, 500, 9000)]
     assert rates == pytest.approx([0.064, 0.352, 0.64, 0.64], rel=1e-5)
     cosine = rate_schedule(Settings(steps=900, optimizer=OptimizerSettings(schedule="cosine")))
+    stepped = OptimizerSettings(schedule="milestones", milestones=(600, 800))
+    rates = [rate_schedule(Settings(optimizer=stepped))(step) for step in (599, 600, 900)]
+    assert rates == pytest.approx([0.64, 0.064, 0.0064], rel=1e-5)
     assert [cosine(step) for step in (500, 700, 900)] == pytest.approx([0.64, 0.32, 0], abs=1e-6)
 
 
@@ -85,15 +88,6 @@ def test_plateaus_lower_the_rate_then_stop_and_the_best_step_is_kept(
     assert logged(tmp_path, "val/R_at_100")[100] == 30
     assert sgg_jax.train(config, tmp_path, one_device).step == 150
     assert saved_steps(tmp_path)[-1] == 400
-
-
-def after_step(monkeypatch, number, action):
-    add = Monitor.add
-
-    def watched(self, step, scalars):
-        add(self, step, action(scalars) or scalars if step == number else scalars)
-
-    monkeypatch.setattr(Monitor, "add", watched)
 
 
 def test_an_interrupted_run_saves_and_resumes_bit_for_bit(

@@ -17,6 +17,10 @@ _log = logging.getLogger(__name__)
 _Scored = tuple["Evaluation", dict[str, object]]
 
 
+def seeds(text: str) -> list[int]:
+    return [int(word) for word in text.replace(",", " ").split()]
+
+
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--workdir", metavar="RUN", help="a run folder")
@@ -32,8 +36,10 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         add("--effect-baseline", choices=get_args(Baseline), help="what replaces the features"),
         add("--effect-subtract", choices=get_args(Subtract), help="what the effect subtracts"),
         add("--fusion", help="another fusion, or where your own has moved to"),
-        add("--batch-size", type=int, help="images at a time, over all devices; default: 64"),
+        add("--batch-size", type=int, help="images at a time, over all devices"),
+        add("--seeds", type=seeds, metavar="0,1,2", help="one prediction each; adds oracle recall"),
         add("--save-predictions", metavar="FILE", help="also write a predictions file"),
+        add("--save-uncertainty", metavar="FILE", help="also write entropies and alternatives"),
     ]
     add = parser.add_argument_group("with --predictions").add_argument
     for_files = [
@@ -52,9 +58,11 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     if flags.batch_size is not None and flags.batch_size < 1:
         parser.error("--batch-size must be at least 1")
     inputs = flags.predictions, flags.annotations, flags.vocabulary, flags.zero_shot, flags.data
-    for output in filter(None, (flags.json, flags.save_predictions)):
-        if Path(output).resolve() in {Path(path).resolve() for path in inputs if path}:
-            parser.error(f"{output} is also an input, and would be overwritten")
+    taken = {Path(path).resolve(): "an input" for path in inputs if path}
+    for output in filter(None, (flags.json, flags.save_predictions, flags.save_uncertainty)):
+        if use := taken.get(Path(output).resolve()):
+            parser.error(f"{output} is also {use}, and would be overwritten")
+        taken[Path(output).resolve()] = "another output"
     _report(*(_score_run(flags) if is_run else _score_file(flags)), flags)
 
 
@@ -68,9 +76,15 @@ def _score_run(flags: Namespace) -> _Scored:
         effect=effect,
         zero_shot=flags.zero_shot,
         batch_size=flags.batch_size,
+        seeds=flags.seeds,
         save_predictions=flags.save_predictions,
+        save_uncertainty=flags.save_uncertainty,
     )
-    if effect.kind == "nie" and run.config.task == "predcls":
+    if (
+        effect.kind == "nie"
+        and run.config.task == "predcls"
+        and run.config.model.encoder != "vtranse"
+    ):
         _log.warning("NIE is zero when labels are given, so every predicate ties")
     return evaluation, {
         "task": run.config.task,
@@ -88,10 +102,12 @@ def _score_file(flags: Namespace) -> _Scored:
 
 
 def _report(evaluation: "Evaluation", about: dict[str, object], flags: Namespace) -> None:
-    from sgg_jax.report.tables import metrics_table, predicates_table
+    from sgg_jax.report.tables import metrics_table, oracle_table, predicates_table
 
     print(", ".join(f"{key} {value}" for key, value in about.items()), end="")
     print(f": {evaluation.images:,} images\n{metrics_table(evaluation)}")
+    if evaluation.oracle_recall:
+        print(f"\n{oracle_table(evaluation)}")
     if flags.per_predicate:
         print(f"\n{predicates_table(evaluation)}")
     if evaluation.images_without_triples:
@@ -99,4 +115,4 @@ def _report(evaluation: "Evaluation", about: dict[str, object], flags: Namespace
             "%d images have no prediction, and score zero", evaluation.images_without_triples
         )
     if flags.json:
-        write_json(flags.json, {**about, **vars(evaluation)})
+        write_json(flags.json, about | {k: v for k, v in vars(evaluation).items() if v is not None})

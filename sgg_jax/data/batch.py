@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from sgg_jax.data.packing import EMPTY, Shape
+from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import Pairs
-from sgg_jax.data.scenes import Example, FeatureSpec, union_rows
+from sgg_jax.data.scenes import Example, FeatureSpec, scene_seed, union_rows
 
 
 class Batch(NamedTuple):
     """One device's scenes, with their objects and pairs end to end and the padding last."""
 
-    scene_index: Int[Array, " images"]  # within the split, or EMPTY; seeds its random draws
+    scene_seed: UInt32[Array, " images"]
     object_start: Int[Array, " images"]
     object_count: Int[Array, " images"]
 
@@ -33,6 +33,9 @@ class Batch(NamedTuple):
     union_index: Int[Array, " pairs"]  # rows of union_features
     union_features: Float[Array, "unions union_dim"]
 
+    boxes_per_class: Float[Array, "objects classes 4"] | None  # where the boxes are detections
+    recall_shares: Float[Array, "pairs predicates"] | None  # in reinforcement
+
 
 class Item(NamedTuple):
     """A scene on its way into a batch."""
@@ -40,6 +43,7 @@ class Item(NamedTuple):
     scene_index: int
     example: Example
     pairs: Pairs
+    recall_shares: Float[np.ndarray, "pairs predicates"] | None = None
 
 
 def pack(
@@ -55,8 +59,11 @@ def pack(
         full = (len(shards), *axes)
         return np.full(full, value, dtype) if value else np.zeros(full, dtype)
 
+    first = next((item for items in shards for item in items), None)
+    detected = first is not None and first.example.features.boxes_per_class is not None
+    shares = None if first is None else first.recall_shares
     batch = Batch(
-        scene_index=filled(shape.images, value=EMPTY),
+        scene_seed=filled(shape.images, dtype=np.uint32),
         object_start=filled(shape.images),
         object_count=filled(shape.images),
         object_mask=filled(shape.objects, dtype=bool),
@@ -72,15 +79,23 @@ def pack(
         predicates=filled(shape.pairs),
         union_index=filled(shape.pairs),
         union_features=filled(shape.unions, spec.union_dim, dtype=feature_dtype),
+        boxes_per_class=filled(shape.objects, classes, 4, dtype=np.float32) if detected else None,
+        recall_shares=None
+        if shares is None
+        else filled(shape.pairs, shares.shape[1], dtype=np.float32),
     )
     for device, items in enumerate(shards):
-        _fill(Batch(*(array[device] for array in batch)), items, spec.directed)
+        _fill(
+            Batch._make(None if array is None else array[device] for array in batch),
+            items,
+            spec.directed,
+        )
     return batch
 
 
 def _fill(shard: Any, items: Sequence[Item], directed: bool) -> None:
     objects = pairs = unions = slice(0, 0)
-    for image, (scene_index, (scene, features), chosen) in enumerate(items):
+    for image, (_, (scene, features), chosen, shares) in enumerate(items):
         count = len(scene.boxes)
         union, union_index = features.union, union_rows(chosen.boxes, count, directed)
         if len(chosen.boxes) < count * (count - 1):
@@ -90,7 +105,7 @@ def _fill(shard: Any, items: Sequence[Item], directed: bool) -> None:
         pairs = slice(pairs.stop, pairs.stop + len(chosen.boxes))
         unions = slice(unions.stop, unions.stop + len(union))
 
-        shard.scene_index[image] = scene_index
+        shard.scene_seed[image] = scene_seed(scene.image_id)
         shard.object_start[image], shard.object_count[image] = objects.start, count
         shard.object_image[objects] = image
         shard.image_size[objects] = scene.width, scene.height
@@ -98,6 +113,10 @@ def _fill(shard: Any, items: Sequence[Item], directed: bool) -> None:
         shard.roi_features[objects] = features.roi
         if features.detector_logits is not None:
             shard.detector_logits[objects] = features.detector_logits
+        if features.boxes_per_class is not None:
+            shard.boxes_per_class[objects] = features.boxes_per_class
+        if shares is not None:
+            shard.recall_shares[pairs] = shares
         shard.subjects[pairs], shard.objects[pairs] = chosen.boxes.T + objects.start
         shard.predicates[pairs] = chosen.predicates
         shard.union_index[pairs] = union_index + unions.start

@@ -37,6 +37,22 @@ class ObjectsRecord(msgspec.Struct, gc=False):
         labels = np.array([index[name] for name in self.labels], np.int32)
         return np.array(self.boxes, np.float32).reshape(-1, 4), labels
 
+    def checked_arrays(
+        self, vocabulary: Vocabulary, width: float, height: float
+    ) -> tuple[Float[np.ndarray, "objects 4"], Int[np.ndarray, " objects"]]:
+        """For boxes that a model will read."""
+        if len(self.boxes) > MAX_BOXES:
+            raise SggError(f"{len(self.boxes)} boxes; the limit is {MAX_BOXES} an image")
+        for number, (x1, y1, x2, y2) in enumerate(self.boxes):
+            if x2 < x1 or y2 < y1:
+                raise SggError(
+                    f"box {number}, {[x1, y1, x2, y2]}, is inverted; boxes are x1, y1, x2, y2"
+                )
+        boxes, labels = self.arrays(vocabulary.object_index)
+        if len(boxes) and boxes.max() < 1.5 and min(width, height) > 2:
+            raise SggError("the boxes look normalised to [0, 1]; give them in pixels")
+        return boxes, labels
+
     def indexed(self, rows: Sequence[Any], index: ClassIndex) -> Int[np.ndarray, "rows 3"]:
         """Turns rows that start with [subject, "predicate", object] into indices."""
         flat = [value for row in rows for value in (row[0], index[row[1]], row[2])]
@@ -56,16 +72,7 @@ class SceneRecord(ObjectsRecord, gc=False):
     file: str | None = None
 
     def scene(self, vocabulary: Vocabulary) -> Scene:
-        if len(self.boxes) > MAX_BOXES:
-            raise SggError(f"{len(self.boxes)} boxes; the limit is {MAX_BOXES} an image")
-        for number, (x1, y1, x2, y2) in enumerate(self.boxes):
-            if x2 < x1 or y2 < y1:
-                raise SggError(
-                    f"box {number}, {[x1, y1, x2, y2]}, is inverted; boxes are x1, y1, x2, y2"
-                )
-        boxes, labels = self.arrays(vocabulary.object_index)
-        if len(boxes) and boxes.max() < 1.5 and min(self.width, self.height) > 2:
-            raise SggError("the boxes look normalised to [0, 1]; give them in pixels")
+        boxes, labels = self.checked_arrays(vocabulary, self.width, self.height)
         relations = self.indexed(self.relations, vocabulary.predicate_index)
         return Scene(
             self.image_id, self.width, self.height, boxes, labels, relations, self.file or ""
@@ -92,11 +99,11 @@ def read_scenes(path: Path, vocabulary: Vocabulary) -> Iterator[Scene]:
         yield scene
 
 
-def parse_scene(record: Mapping[str, Any], vocabulary: Vocabulary) -> Scene:
-    """Reads a dictionary in the dataset format, in which the id is optional."""
+def parse_record(record: Mapping[str, Any], kind: type[Record]) -> Record:
+    """Reads a dictionary in a line's format, in which the id is optional."""
     fields = msgspec.to_builtins({"image_id": 0, **record}, enc_hook=_as_list)
     try:
-        return msgspec.convert(fields, SceneRecord, strict=False).scene(vocabulary)
+        return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
         raise SggError(f"not a scene: {error}") from None
 

@@ -12,9 +12,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from sgg_jax.boxes import extent
 from sgg_jax.data.dataset import Dataset
-from sgg_jax.data.scenes import Features, FeatureSpec, Scene, union_count, union_pairs, union_rows
-from sgg_jax.data.store import Extract
+from sgg_jax.data.scenes import (
+    Features,
+    FeatureSpec,
+    Scene,
+    detected_scene,
+    union_count,
+    union_pairs,
+    union_rows,
+)
+from sgg_jax.data.store import Detected, Extract
 from sgg_jax.data.vocabulary import Vocabulary
 
 NAME = ":demo"
@@ -67,10 +76,54 @@ def draw(seed: int) -> tuple[Dataset, Extract]:
             features.append(seen)
 
     def extract(scenes: Sequence[Scene]) -> Features:
-        columns = zip(*(features[int(scene.image_id)] for scene in scenes), strict=True)
-        return Features(*map(np.concatenate, columns))
+        return _joined([features[int(scene.image_id)] for scene in scenes])
 
     return Dataset(VOCABULARY, splits), extract
+
+
+def detect(dataset: Dataset, extract: Extract) -> Detected:
+    """A generated detector, which misses some boxes, repeats some, and invents a few."""
+    random, features = np.random.default_rng(1), {}
+    splits: dict[str, list[Scene]] = {name: [] for name in dataset.splits}
+    for name, scenes in dataset.splits.items():
+        for scene in scenes:
+            detected, features[scene.image_id] = _detections(scene, extract([scene]), random)
+            splits[name].append(detected)
+    return Detected(splits, lambda scenes: _joined([features[s.image_id] for s in scenes]))
+
+
+def _joined(features: Sequence[Features]) -> Features:
+    columns = zip(*features, strict=True)
+    return Features._make(None if rows[0] is None else np.concatenate(rows) for rows in columns)
+
+
+def _detections(
+    scene: Scene, true: Features, random: np.random.Generator
+) -> tuple[Scene, Features]:
+    assert true.detector_logits is not None
+    count, classes = true.detector_logits.shape
+    source = np.repeat(np.arange(count), random.choice(3, count, p=[0.05, 0.75, 0.2]))
+    invented = np.arange(len(source) + random.integers(3)) >= len(source)
+    source = np.append(source, random.integers(count, size=invented.sum()))
+
+    def shifted(boxes: np.ndarray, deviation: float | np.ndarray) -> np.ndarray:
+        shift = random.normal(0, deviation, (*boxes.shape[:-1], 2)) * extent(boxes)
+        return (boxes + np.tile(shift, 2)).astype(np.float32)
+
+    def blurred(rows: np.ndarray, real: np.ndarray) -> np.ndarray:
+        noise = random.normal(size=rows.shape)
+        return np.where(real[:, None], rows + 0.2 * noise, noise)
+
+    boxes = shifted(scene.boxes[source], np.where(invented, 1.5, 0.04)[:, None])
+    pairs = union_pairs(len(source), SPEC.directed)
+    real = ~invented[pairs].any(axis=1) & (source[pairs[:, 0]] != source[pairs[:, 1]])
+    unions = np.where(real, union_rows(source[pairs], count, SPEC.directed), 0)
+    return detected_scene(scene, boxes), Features(
+        blurred(true.roi[source], ~invented),
+        blurred(true.union[unions], real),
+        blurred(true.detector_logits[source], ~invented),
+        shifted(np.repeat(boxes[:, None], classes, axis=1), 0.02),
+    )
 
 
 class _Artist:

@@ -36,15 +36,15 @@ class Plan:
 
     slots: Int[np.ndarray, "steps devices images"]  # positions among the scenes, or EMPTY
     shapes: tuple[Shape, ...]  # one a step
-    object_counts: Int[np.ndarray, " scenes"]
+    sizes: Int[np.ndarray, " scenes"]  # equal for scenes of as many objects and pairs
 
     def shuffled(self, random: np.random.Generator) -> "Plan":
-        by_size = np.argsort(self.object_counts, kind="stable")
+        by_size = np.argsort(self.sizes, kind="stable")
         swapped = np.full(len(by_size) + 1, EMPTY)
-        swapped[by_size] = np.lexsort((random.random(len(by_size)), self.object_counts))
+        swapped[by_size] = np.lexsort((random.random(len(by_size)), self.sizes))
         steps = random.permutation(len(self.slots))
         shapes = tuple(self.shapes[step] for step in steps)
-        return Plan(swapped[self.slots[steps]], shapes, self.object_counts)
+        return Plan(swapped[self.slots[steps]], shapes, self.sizes)
 
 
 def plan_batches(
@@ -54,7 +54,7 @@ def plan_batches(
     devices: int,
     groups: int,
     directed: bool,
-    max_pairs: int | None = None,
+    max_pairs: int | Int[np.ndarray, " scenes"] | None = None,
 ) -> Plan:
     """Plans steps of `batch_size` scenes, each made of `groups` groups of similar pair count.
 
@@ -77,7 +77,7 @@ def plan_batches(
     needs = sizes[slots].sum(axis=2).max(axis=1)
     needs = np.maximum(-(-needs // _ALIGNMENT), 1) * _ALIGNMENT
     shapes = tuple(Shape(images, *row) for row in _few_shapes(needs).tolist())
-    return Plan(slots, shapes, object_counts)
+    return Plan(slots, shapes, object_counts * (pairs.max() + 1) + pairs)
 
 
 def _deal(

@@ -1,16 +1,28 @@
-"""Which ordered pairs of a scene a model is shown."""
+"""Which ordered pairs of a scene a model is shown, and their targets."""
 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
+from sgg_jax.boxes import iou
 from sgg_jax.data.scenes import Scene, ordered_pairs, pair_rows
+
+MATCH_IOU = 0.5
+PAIRS_PER_RELATION = 4
 
 
 class Pairs(NamedTuple):
     boxes: Int[np.ndarray, "pairs 2"]  # subject, object
     predicates: Int[np.ndarray, " pairs"]  # the target; 0 is the background
+
+
+class Matched(NamedTuple):
+    """The pairs of boxes that stand for a scene's relations. A relation may have none or many."""
+
+    relation: Int[np.ndarray, " matches"]  # its row among the scene's relations
+    pairs: Pairs
+    overlap: Float[np.ndarray, " matches"]  # the product of the two boxes' IoUs
 
 
 def candidate_pairs(scene: Scene) -> Pairs:
@@ -19,22 +31,64 @@ def candidate_pairs(scene: Scene) -> Pairs:
     return Pairs(pairs, np.zeros(len(pairs), np.int32))
 
 
-def sample_pairs(
-    scene: Scene, random: np.random.Generator, max_pairs: int, max_related: int
-) -> Pairs:
-    """Up to `max_related` annotated pairs, filled up to `max_pairs` with unannotated ones.
+def annotated_pairs(scene: Scene) -> Matched:
+    rows = np.flatnonzero(scene.relations[:, 0] != scene.relations[:, 2])
+    relations = scene.relations[rows]
+    return Matched(rows, Pairs(relations[:, ::2], relations[:, 1]), np.ones(len(rows)))
 
-    A pair with several annotations draws one of them uniformly, repeats included.
+
+def assigned_labels(truth: Scene, detected: Scene) -> Int[np.ndarray, " objects"]:
+    """A detection takes the label of the true box that it overlaps most, or else 0."""
+    overlap = iou(truth.boxes[:, None], detected.boxes)
+    return np.where(overlap.max(axis=0) >= MATCH_IOU, truth.labels[overlap.argmax(axis=0)], 0)
+
+
+def assigned_pairs(truth: Scene, detected: Scene) -> Matched:
+    """A detection matches every true box of its assigned label that it overlaps enough."""
+    overlap = iou(truth.boxes[:, None], detected.boxes)
+    overlap *= (overlap > MATCH_IOU) & (truth.labels[:, None] == detected.labels)
+    relation, subject = np.nonzero(overlap[truth.relations[:, 0]])
+    match, object_ = np.nonzero(overlap[truth.relations[relation, 2]])
+    different = subject[match] != object_
+    relation, pairs = relation[match][different], np.c_[subject[match], object_][different]
+    both = overlap[truth.relations[relation, ::2], pairs].prod(axis=1)
+    return Matched(relation, Pairs(pairs, truth.relations[relation, 1]), both)
+
+
+def sample_pairs(
+    scene: Scene, matched: Matched, random: np.random.Generator, max_pairs: int, max_related: int
+) -> Pairs:
+    """Up to `max_related` matched pairs, filled up to `max_pairs` with unmatched ones.
+
+    A relation with many matches draws a few, in proportion to their overlap. A pair with several
+    relations draws one uniformly, repeats included. Boxes labelled 0 are in no pair.
     """
     pairs, predicates = candidate_pairs(scene)
-    relations = scene.relations[scene.relations[:, 0] != scene.relations[:, 2]]
-    relations = relations[random.permutation(len(relations))]
+    rows, drawn = pair_rows(matched.pairs.boxes, len(scene.boxes)), np.arange(len(matched.relation))
+    unmatched = scene.labels[pairs].all(axis=1)
+    unmatched[rows] = False
+    if np.bincount(matched.relation).max(initial=0) > PAIRS_PER_RELATION:
+        # The earliest of exponential clocks are a weighted draw without replacement.
+        drawn = np.lexsort((random.exponential(1 / matched.overlap), matched.relation))
+        place = np.arange(len(drawn)) - np.searchsorted(matched.relation, matched.relation)
+        drawn = drawn[place < PAIRS_PER_RELATION]
+    drawn = drawn[random.permutation(len(drawn))]
     # Where an index repeats, NumPy keeps the last value.
-    predicates[pair_rows(relations[:, ::2], len(scene.boxes))] = relations[:, 1]
-    if len(pairs) <= max_pairs and len(relations) <= max_related:
-        return Pairs(pairs, predicates)
+    predicates[rows[drawn]] = matched.pairs.predicates[drawn]
 
-    related = random.permutation(np.flatnonzero(predicates))[: min(max_related, max_pairs)]
-    unrelated = random.permutation(np.flatnonzero(predicates == 0))[: max_pairs - len(related)]
+    related, unrelated = np.flatnonzero(predicates), np.flatnonzero(unmatched)
+    if len(related) + len(unrelated) > max_pairs or len(related) > max_related:
+        related = random.permutation(related)[: min(max_related, max_pairs)]
+        unrelated = random.permutation(unrelated)[: max_pairs - len(related)]
     kept = np.sort(np.concatenate([related, unrelated]))
     return Pairs(pairs[kept], predicates[kept])
+
+
+def recall_shares(
+    truth: Scene, matched: Matched, chosen: Pairs, objects: int, predicates: int
+) -> Float[np.ndarray, "pairs predicates"]:
+    """What each triple adds to the scene's recall. A relation's matches share its part equally."""
+    shares = np.zeros((objects * (objects - 1), predicates), np.float32)
+    parts = 1 / (len(truth.relations) * np.bincount(matched.relation)[matched.relation])
+    np.add.at(shares, (pair_rows(matched.pairs.boxes, objects), matched.pairs.predicates), parts)
+    return shares[pair_rows(chosen.boxes, objects)]

@@ -1,6 +1,7 @@
 """A scene, its features, and the order of its pairs."""
 
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -22,6 +23,19 @@ class Scene:
     labels: Int[np.ndarray, " objects"]
     relations: Int[np.ndarray, "relations 3"]  # subject's box, predicate, object's box
     file: str = ""
+    # A detector's confidence in each label, where the boxes are supplied detections.
+    scores: Float[np.ndarray, " objects"] = field(default_factory=lambda: np.empty(0, np.float32))
+
+
+def detected_scene(image: Scene, boxes: Float[np.ndarray, "objects 4"]) -> Scene:
+    """The same image with a detector's boxes, and nothing of its annotations."""
+    labels, relations = np.zeros(len(boxes), np.int32), np.empty((0, 3), np.int32)
+    return replace(image, boxes=boxes, labels=labels, relations=relations)
+
+
+def scene_seed(image_id: ImageId) -> int:
+    """What makes one scene's random draws differ from another's."""
+    return zlib.crc32(str(image_id).encode())
 
 
 class Features(NamedTuple):
@@ -30,6 +44,8 @@ class Features(NamedTuple):
     roi: Float[np.ndarray, "objects roi_dim"]
     union: Float[np.ndarray, "unions union_dim"]  # in the order of `union_pairs`
     detector_logits: Float[np.ndarray, "objects classes"] | None = None
+    # Present where the boxes are detections: each one's regression for every class, or one for all.
+    boxes_per_class: Float[np.ndarray, "objects #classes 4"] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +57,7 @@ class FeatureSpec:
     roi_dim: int
     union_dim: int
     directed: bool  # whether the union of (i, j) differs from that of (j, i)
-    detector_logits: bool
+    detector_logits: bool  # for the annotated boxes; detections always have them
 
 
 class Example(NamedTuple):

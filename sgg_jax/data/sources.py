@@ -8,12 +8,21 @@ from sgg_jax.data.store import Store, store_file, write_store
 from sgg_jax.errors import SggError
 
 
-def open_store(source: str | Path) -> Store:
-    """Opens the store at a path, or draws the demo's scenes for the name `:demo`."""
+def open_store(source: str | Path, detections: bool = False) -> Store:
+    """Opens the store at a path, or draws the demo's scenes for the name `:demo`.
+
+    The demo's detections are drawn only if they are asked for.
+    """
     if str(source) == demo.NAME:
         memory = io.BytesIO()
         dataset, extract = demo.draw(seed=0)
-        write_store(memory, dataset, demo.SPEC, extract)
+        write_store(
+            memory,
+            dataset,
+            demo.SPEC,
+            extract,
+            demo.detect(dataset, extract) if detections else None,
+        )
         return Store(memory, demo.NAME)
     path = store_file(Path(source).expanduser())
     if not path.exists():

@@ -22,6 +22,8 @@ MAX_TABLE_ENTRIES = 1 << 30
 class Statistics:
     counts: Int[np.ndarray, "classes classes predicates"]  # by subject, object and predicate
     seen_triples: Int[np.ndarray, "triples 3"]  # subject class, predicate, object class
+    # The share of the scenes with class a that also have b, or a second a.
+    cooccurrence: Float[np.ndarray, "classes classes"]
 
     def probabilities(
         self, smoothing: float = 0
@@ -40,13 +42,13 @@ class Statistics:
 
     def save(self, path: Path) -> None:
         with written_whole(path) as scratch:
-            np.savez_compressed(scratch, counts=self.counts, seen_triples=self.seen_triples)
+            np.savez_compressed(scratch, **vars(self))
 
     @classmethod
     def load(cls, path: Path) -> "Statistics":
         try:
             with np.load(path, allow_pickle=False) as arrays:
-                return cls(arrays["counts"], arrays["seen_triples"])
+                return cls(arrays["counts"], arrays["seen_triples"], arrays["cooccurrence"])
         except (ValueError, KeyError, EOFError, BadZipFile, zlib.error):
             raise SggError(f"{path}: damaged or cut off") from None
 
@@ -78,10 +80,14 @@ def count_statistics(
     counts = np.zeros((classes, classes, predicates), np.int32)
     counts[..., 0] = 1
     seen = np.zeros(counts.shape, bool)
+    having, together = np.zeros(classes, np.int32), np.zeros((classes, classes), np.int32)
     for scene in scenes:
         subject, predicate, object_ = class_triples(scene.relations, scene.labels).T
         seen[subject, object_, predicate] = True
         pairs = ordered_pairs(len(scene.boxes))
+        # Unlike `np.add.at`, this counts an index once however often it repeats.
+        having[scene.labels] += 1
+        together[*scene.labels[pairs].T] += 1
         if overlapping_only:
             shared = boxes.extent(boxes.intersection(scene.boxes[:, None], scene.boxes)).min(-1)
             kept = shared[scene.relations[:, 0], scene.relations[:, 2]] > 0
@@ -92,4 +98,5 @@ def count_statistics(
         if len(predicate):
             np.add.at(counts, (subject, object_, predicate), 1)
             np.add.at(counts, (*scene.labels[pairs].T, 0), 1)
-    return Statistics(counts, np.argwhere(seen)[:, [0, 2, 1]].astype(np.int32))
+    cooccurrence = (together / np.maximum(having, 1)[:, None]).astype(np.float32)
+    return Statistics(counts, np.argwhere(seen)[:, [0, 2, 1]].astype(np.int32), cooccurrence)

@@ -53,5 +53,7 @@ class TranslatedSplit:
             logits = features.detector_logits[:, self._columns]
             logits[:, 1:][:, self._columns[1:] == 0] = _IMPOSSIBLE
             features = features._replace(detector_logits=logits)
+        if features.boxes_per_class is not None and features.boxes_per_class.shape[1] > 1:
+            features = features._replace(boxes_per_class=features.boxes_per_class[:, self._columns])
         relations = self._to_model.relations(scene.relations)
         return Example(replace(scene, labels=labels, relations=relations), features)

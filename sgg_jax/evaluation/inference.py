@@ -1,12 +1,11 @@
-"""Runs a model over scenes and turns its outputs into graphs."""
+"""Runs a model over scenes, a packed batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -14,59 +13,38 @@ from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.packing import EMPTY, Shape, plan_batches
 from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.prefetch import prefetched
-from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene, ordered_pairs, union_count
+from sgg_jax.data.scenes import Example, Examples, FeatureSpec, union_count
 from sgg_jax.devices import Devices
-from sgg_jax.errors import SggError
-from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.metrics import KS
+from sgg_jax.evaluation.readings import Reading
 from sgg_jax.models.building import Variables
-from sgg_jax.models.interface import Outputs, best_label
+from sgg_jax.models.labelling import Objects, final_objects
 from sgg_jax.models.layers import with_rounded_kernels
 from sgg_jax.settings import Effect
 
+_IMAGES_PER_DEVICE = 64
+_FEATURES_PER_DEVICE = 1 << 26  # numbers in the pairs' features, which set the memory needed
 
-class Reading(NamedTuple):
-    """What a model makes of a batch, or of one scene."""
-
-    labels: Int[Array, " objects"]
-    object_scores: Float[Array, " objects"]
-    triple_scores: Float[Array, "pairs predicates-1"]  # without the background
+# One reading for each seed, or only one where the model is deterministic.
+Readings = list[Reading]
 
 
-def read_outputs(outputs: Outputs, batch: Batch) -> Reading:
-    """A triple's score is the product of its subject's, predicate's and object's."""
-    if outputs.object_logits is None:
-        labels, scores = batch.labels, jnp.ones(len(batch.labels))
-    else:
-        labels = best_label(outputs.object_logits)
-        scores = nn.softmax(outputs.object_logits)[:, 1:].max(axis=1)
-    pair_scores = scores[batch.subjects] * scores[batch.objects]
-    return Reading(labels, scores, pair_scores[:, None] * outputs.predicate_scores[:, 1:])
-
-
-def to_graph(scene: Scene, reading: Reading, depth: int = max(KS)) -> Graph:
-    """Keeps each pair's best predicate and the `depth` best triples: all that a metric reads."""
-    scores = np.asarray(reading.triple_scores)
-    if not np.isfinite(scores).all():
-        raise SggError(f"image {scene.image_id!r}: the model's scores are not finite")
-    rest = np.append(scores, np.float32("inf"))  # the cut where `depth` is 0
-    cut = max(scores.size - depth, 0)
-    kept = scores >= np.partition(rest, cut)[cut]
-    kept[np.arange(len(scores)), scores.argmax(axis=1)] = True
-    pair, predicate = np.divmod(np.flatnonzero(kept), scores.shape[1])
-    subjects, objects = ordered_pairs(len(scene.boxes))[pair].T
-    triples = np.column_stack([subjects, predicate + 1, objects])
-    return Graph(scene.image_id, scene.boxes, np.asarray(reading.labels), triples, scores[kept])
+class _Packed(NamedTuple):
+    objects: Objects
+    predicate_scores: Float[Array, "#seeds pairs predicates"]
+    entropy: Float[Array, " pairs"] | None
 
 
 class Predictor:
-    """A model with one effect, compiled once for each batch shape."""
+    """A model with one effect, compiled once for each batch shape and number of seeds."""
 
     def __init__(self, model: Any, spec: FeatureSpec, effect: Effect, devices: Devices) -> None:
-        self._spec, self._classes, self._devices = spec, model.classes, devices
+        self._model, self._spec, self._devices = model, spec, devices
 
-        def predict(variables: Variables, batch: Batch) -> Reading:
-            return read_outputs(model.apply(variables, batch, effect=effect), batch)
+        def predict(shared: tuple[Variables, Array], batch: Batch) -> _Packed:
+            variables, seeds = shared
+            outputs = model.apply(variables, batch, effect=effect, seeds=seeds)
+            objects = final_objects(outputs.object_logits, batch, model.given_labels)
+            return _Packed(objects, outputs.predicate_scores, outputs.entropy)
 
         self._predict = devices.map_shards(predict)
         self._round = jax.jit(partial(with_rounded_kernels, precision=model.settings.precision))
@@ -80,12 +58,14 @@ class Predictor:
         variables: Variables,
         examples: Examples,
         object_counts: Int[np.ndarray, " scenes"],
-        batch_size: int,
-    ) -> Iterator[tuple[int, Reading]]:
-        """Yields every scene's index and reading, in the order of their batches."""
+        batch_size: int | None = None,
+        seeds: Sequence[int] = (0,),
+    ) -> Iterator[tuple[int, Readings]]:
+        """Yields every scene's index and readings, in the order of their batches."""
         if not len(object_counts):
             return
         devices = len(self._devices)
+        batch_size = batch_size or devices * self._images_that_fit(object_counts)
         plan = plan_batches(
             object_counts,
             batch_size=-(-min(batch_size, len(object_counts)) // devices) * devices,
@@ -93,41 +73,57 @@ class Predictor:
             groups=devices,
             directed=self._spec.directed,
         )
-        variables = self.prepared(variables)
+        shared = self.prepared(variables), self._devices.replicate(np.array(seeds, np.uint32))
 
-        def load(step: tuple[np.ndarray, Shape]) -> tuple[Batch, Batch]:
+        def load(step: tuple[np.ndarray, Shape]) -> tuple[list[list[Item]], Batch]:
             slots, shape = step
             shards = [[_item(i, examples[i]) for i in row if i != EMPTY] for row in slots.tolist()]
-            batch = pack(shards, shape, self._spec, self._classes)
-            return batch, self._devices.shard(batch)
+            return shards, self._devices.shard(pack(shards, shape, self._spec, self._model.classes))
 
         # The devices work on one batch while the caller takes the one before.
-        running: Iterator[tuple[int, Reading]] = iter(())
-        for batch, on_devices in prefetched(load, zip(plan.slots, plan.shapes, strict=True)):
-            previous, running = running, _unpacked(batch, self._predict(variables, on_devices))
+        running: Iterator[tuple[int, Readings]] = iter(())
+        for shards, batch in prefetched(load, zip(plan.slots, plan.shapes, strict=True)):
+            previous, running = running, _unpacked(shards, self._predict(shared, batch))
             yield from previous
         yield from running
 
-    def read_one(self, variables: Variables, example: Example) -> Reading:
+    def read_one(
+        self, variables: Variables, example: Example, seeds: Sequence[int] = (0,)
+    ) -> Readings:
         # Rounded up, so that scenes of many sizes share a few compilations.
         objects = -(-max(len(example.scene.boxes), 1) // 16) * 16
         pairs, unions = (union_count(objects, directed) for directed in (True, self._spec.directed))
         shards = [[_item(0, example)], *[[]] * (len(self._devices) - 1)]
-        batch = pack(shards, Shape(1, objects, pairs, unions), self._spec, self._classes)
-        [(_, reading)] = _unpacked(batch, self._predict(self._devices.replicate(variables), batch))
-        return reading
+        batch = pack(shards, Shape(1, objects, pairs, unions), self._spec, self._model.classes)
+        shared = self._devices.replicate((variables, np.array(seeds, np.uint32)))
+        [(_, readings)] = _unpacked(shards, self._predict(shared, batch))
+        return readings
+
+    def _images_that_fit(self, object_counts: Int[np.ndarray, " scenes"]) -> int:
+        pairs = max(union_count(object_counts, directed=True).mean(), 1)
+        fit = _FEATURES_PER_DEVICE / (pairs * self._model.pair_width())
+        return int(np.clip(fit, 1, _IMAGES_PER_DEVICE))
 
 
 def _item(index: int, example: Example) -> Item:
     return Item(index, example, candidate_pairs(example.scene))
 
 
-def _unpacked(batch: Batch, packed: Reading) -> Iterator[tuple[int, Reading]]:
-    shards = zip(batch.scene_index, batch.object_count, *jax.device_get(packed), strict=True)
-    for indices, counts, labels, object_scores, triple_scores in shards:
+def _unpacked(shards: Sequence[Sequence[Item]], packed: _Packed) -> Iterator[tuple[int, Readings]]:
+    packed = jax.device_get(packed)
+    for device, items in enumerate(shards):
+        found, scores, entropy = jax.tree.map(itemgetter(device), packed)
         objects = pairs = slice(0, 0)
-        for index, count in zip(indices.tolist(), counts.tolist(), strict=True):
-            objects = slice(objects.stop, objects.stop + count)
-            pairs = slice(pairs.stop, pairs.stop + count * (count - 1))
-            if index != EMPTY:
-                yield index, Reading(labels[objects], object_scores[objects], triple_scores[pairs])
+        for item in items:
+            scene = item.example.scene
+            objects = slice(objects.stop, objects.stop + len(scene.boxes))
+            pairs = slice(pairs.stop, pairs.stop + len(item.pairs.boxes))
+            labels, confidence, boxes = (array[objects] for array in found)
+            spread = None if entropy is None else entropy[pairs]
+            readings = [
+                Reading(scene.image_id, labels, confidence, boxes, of_seed[pairs], spread)
+                for of_seed in scores
+            ]
+            for reading in readings:
+                reading.check_finite()
+            yield item.scene_index, readings

@@ -1,8 +1,9 @@
 """The recall metrics, summed over batches and divided once. docs/metrics.md defines each."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -10,12 +11,13 @@ from jaxtyping import Bool, Float, Int
 from sgg_jax.data.scenes import Scene
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.matching import match
+from sgg_jax.evaluation.matching import Matches, match
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.settings import Task
 
 KS = (20, 50, 100)
 _TRIPLES_PER_BATCH = 50_000
+Prediction = TypeVar("Prediction")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,12 @@ class Evaluation:
     per_predicate: dict[str, PredicateRecall]
     images: int  # those with a true relation; no others count
     images_without_triples: int  # which score zero
+    # The rest is present when seeds are given. `metrics` and `per_predicate` are then means.
+    seeds: list[int] | None = None
+    std: dict[str, float] | None = None
+    oracle_recall: list[float] | None = None  # for the first 1, 2, … seeds
+    oracle_recall_at: dict[str, list[float]] | None = None  # by "oR@20" and so on
+    softmax_oracle_recall: list[float] | None = None  # of draws from a deterministic model
 
 
 def evaluate_graphs(
@@ -41,21 +49,24 @@ def evaluate_graphs(
     zero_shot: ZeroShot | None = None,
 ) -> Evaluation:
     """Scores a stream of scenes and their graphs. Mean recall averages over `predicates`."""
-    totals = _Totals(predicates, task, zero_shot)
-    for scenes, graphs in _batches(predicted):
-        totals.add(scenes, graphs)
+    totals = Totals(predicates, task, zero_shot)
+    for scenes, graphs in batches(predicted, lambda graph: len(graph.triples)):
+        totals.add(graphs, match(scenes, graphs, max(KS), boxes_given=task != "sgdet"))
     return totals.evaluation()
 
 
-def _batches(predicted: Iterable[tuple[Scene, Graph]]) -> Iterator[tuple[list[Scene], list[Graph]]]:
+def batches(
+    predicted: Iterable[tuple[Scene, Prediction]], triples: Callable[[Prediction], int]
+) -> Iterator[tuple[list[Scene], list[Prediction]]]:
+    """Groups the scenes that have a relation, with their predictions."""
     scenes: list[Scene] = []
-    graphs: list[Graph] = []
+    graphs: list[Prediction] = []
     size = 0
     for scene, graph in predicted:
         if len(scene.relations):
             scenes.append(scene)
             graphs.append(graph)
-            size += len(graph.triples) + len(scene.relations)
+            size += triples(graph) + len(scene.relations)
         if size >= _TRIPLES_PER_BATCH:
             yield scenes, graphs
             scenes, graphs, size = [], [], 0
@@ -88,7 +99,7 @@ class _Mean:
         return 100 * self.sums / np.maximum(self.counts, 1)[:, None]
 
 
-class _Totals:
+class Totals:
     def __init__(self, predicates: Sequence[str], task: Task, zero_shot: ZeroShot | None) -> None:
         self._predicates, self._boxes_given, self._zero_shot = (
             predicates,
@@ -100,9 +111,8 @@ class _Totals:
         )
         self._without_triples = 0
 
-    def add(self, scenes: Sequence[Scene], graphs: Sequence[Graph]) -> None:
+    def add(self, graphs: Sequence[Graph], found: Matches) -> None:
         self._without_triples += sum(len(graph.triples) == 0 for graph in graphs)
-        found = match(scenes, graphs, max(KS), self._boxes_given)
         image, predicate = found.image, found.classes[:, 1] - 1
         relation, overall = np.arange(len(image)), np.zeros_like(image)
         unseen = overall > 0 if self._zero_shot is None else self._zero_shot.holds(found.classes)

@@ -1,9 +1,10 @@
 """Scores a model on a split of a store."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import IO
 
+import msgspec
 from tqdm import tqdm
 
 from sgg_jax.data.scenes import Scene
@@ -11,13 +12,13 @@ from sgg_jax.data.store import Split
 from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.inference import Predictor, to_graph
+from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
+from sgg_jax.evaluation.readings import softmax_draws, to_graph, uncertainty_record
+from sgg_jax.evaluation.seeds import Samples, evaluate_samples
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.models.building import Variables
 from sgg_jax.settings import Task
-
-BATCH_SIZE = 64
 
 
 def evaluate_split(
@@ -29,26 +30,43 @@ def evaluate_split(
     model_vocabulary: Vocabulary,
     zero_shot: ZeroShot | None = None,
     batch_size: int | None = None,
+    seeds: Sequence[int] | None = None,
     save_to: IO[bytes] | None = None,
+    save_uncertainty_to: IO[bytes] | None = None,
 ) -> Evaluation:
-    """Scores in the split's numbering, extended by the classes that only the model has."""
+    """Scores in the split's numbering, extended by the classes that only the model has.
+
+    Without `seeds`, the seed is 0 and there is no spread or oracle recall.
+    """
     classes = split.vocabulary.extended(model_vocabulary.objects, model_vocabulary.predicates)
     from_model = Renumbering(model_vocabulary, classes)
     examples = TranslatedSplit(split, model_vocabulary, labels_given=task == "predcls")
 
-    def predicted() -> Iterator[tuple[Scene, Graph]]:
-        readings = predictor.read(
-            variables, examples, split.object_counts, batch_size or BATCH_SIZE
-        )
-        for index, reading in tqdm(
-            readings, split.name, len(split), leave=False, unit="scene", disable=None
-        ):
-            scene = split.scene(index)
-            graph = to_graph(scene, reading)
-            labels, triples = from_model.labels[graph.labels], from_model.relations(graph.triples)
-            graph = replace(graph, labels=labels, triples=triples)
-            if save_to is not None:
-                save_to.write(graph.line(classes))
-            yield scene, graph
+    def renumbered(graph: Graph) -> Graph:
+        if classes == model_vocabulary:
+            return graph
+        labels, triples = from_model.labels[graph.labels], from_model.relations(graph.triples)
+        return replace(graph, labels=labels, triples=triples)
 
-    return evaluate_graphs(predicted(), split.vocabulary.predicates, task, zero_shot)
+    def predicted() -> Iterator[tuple[Scene, Samples]]:
+        read = predictor.read(variables, examples, split.object_counts, batch_size, seeds or [0])
+        for index, readings in tqdm(
+            read, split.name, len(split), leave=False, unit="scene", disable=None
+        ):
+            graphs = [renumbered(to_graph(reading)) for reading in readings]
+            if save_to is not None:
+                save_to.write(graphs[0].line(classes))
+            if save_uncertainty_to is not None:
+                each = readings * (len(seeds or [0]) // len(readings))
+                record = uncertainty_record(each, model_vocabulary)
+                save_uncertainty_to.write(msgspec.json.encode(record) + b"\n")
+            draws = (
+                softmax_draws(readings[0], seeds) if seeds and len(seeds) > len(readings) else []
+            )
+            yield split.scene(index), Samples(graphs, [renumbered(graph) for graph in draws])
+
+    predicates = split.vocabulary.predicates
+    if seeds is not None:
+        return evaluate_samples(predicted(), seeds, predicates, task, zero_shot)
+    graphs = ((scene, samples.graphs[0]) for scene, samples in predicted())
+    return evaluate_graphs(graphs, predicates, task, zero_shot)

@@ -16,25 +16,40 @@ from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.data.word_vectors import read_word_vectors
 from sgg_jax.errors import SggError
+from sgg_jax.features import layout
 from sgg_jax.models.causal import CausalModel
+from sgg_jax.models.encoders.registry import ENCODERS
 from sgg_jax.models.frequency import FrequencyModel
 from sgg_jax.models.fusions import bind_fusion
-from sgg_jax.models.motifs import Motifs
+from sgg_jax.models.plain import PlainModel
 from sgg_jax.models.weights import RULES, Sources, WordVectors
-from sgg_jax.settings import Effect, Settings
+from sgg_jax.settings import Settings
 
 Variables = dict[str, Any]  # "params", and the running "averages"
 
-ENCODERS = {"motifs": Motifs}
-
 
 def build_model(settings: Settings, vocabulary: Vocabulary) -> nn.Module:
-    model, given_labels = settings.model, settings.task == "predcls"
+    model = settings.model
     classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
+    sizes = model, classes, predicates, settings.task == "predcls"
     if model.head == "frequency":
-        return FrequencyModel(model, classes, predicates, given_labels)
-    encoder = ENCODERS[model.encoder](model, classes, given_labels)
-    return CausalModel(encoder, model, bind_fusion(model), classes, predicates)
+        return FrequencyModel(*sizes)
+    encoder = ENCODERS[model.encoder](*sizes)
+    if model.head == "causal":
+        return CausalModel(encoder, settings.pum, bind_fusion(model))
+    assert encoder.own_head is not None
+    return PlainModel(encoder, settings.pum, encoder.own_head(*sizes))
+
+
+def with_label_embeddings(settings: Settings, spec: FeatureSpec) -> Settings:
+    """Layout features say nothing of a class, so by default they come with label embeddings."""
+    model = settings.model
+    read = ENCODERS[model.encoder].reads(model, settings.task == "predcls")
+    if "label_embeddings" not in read or model.label_embeddings is not None:
+        return settings
+    wanted = spec.extractor == layout.SPEC.extractor or model.word_vectors is not None
+    model = msgspec.structs.replace(model, label_embeddings=wanted)
+    return msgspec.structs.replace(settings, model=model)
 
 
 def with_word_vectors(
@@ -57,8 +72,7 @@ def with_word_vectors(
 def _traced(model: Any, spec: FeatureSpec) -> Variables:
     """The shape of every variable, and the rule of every weight."""
     batch = jax.tree.map(lambda array: array[0], pack([[]], Shape(1, 2, 2, 2), spec, model.classes))
-    # An effect reads every running average, which creates them all.
-    return jax.eval_shape(lambda batch: model.init({}, batch, effect=Effect("te")), batch)
+    return jax.eval_shape(lambda batch: model.init({}, batch), batch)
 
 
 def variable_shapes(model: nn.Module, spec: FeatureSpec) -> Variables:

@@ -1,7 +1,7 @@
 """The causal pair head (Tang et al., 2020): three branches, a fusion and an effect."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from sgg_jax import fusion
 from sgg_jax.data.batch import Batch
+from sgg_jax.models.classifier import Decide, Logits, RelationModel, Seeds, cross_entropy
 from sgg_jax.models.frequency import FrequencyTable
 from sgg_jax.models.fusions import BoundFusion
 from sgg_jax.models.geometry import pair_geometry
@@ -16,95 +17,132 @@ from sgg_jax.models.interface import ObjectContext, Outputs
 from sgg_jax.models.layers import Dense, RunningAverage
 from sgg_jax.settings import NO_EFFECT, Effect, ModelSettings
 
-Logits = Float[Array, "pairs predicates"]
+# The projections of a pair's context feature: C, then G for a gate or Wx for a two-input fusion.
+Terms = Float[Array, "pairs _"]
 
 
-class _ContextTerms(NamedTuple):
-    """The projections of a pair's context feature that the fusion reads."""
-
-    logits: Logits  # C
-    extra: Float[Array, "pairs _"] | None  # G for a gate, and Wx for a two-input fusion
-
-
-class CausalModel(nn.Module):
-    encoder: nn.Module
-    settings: ModelSettings
+class CausalModel(RelationModel):
     fusion: BoundFusion
-    classes: int
-    predicates: int
+
+    @nn.nowrap
+    def pair_width(self) -> int:
+        return self.settings.pair_dim
+
+    @nn.nowrap
+    def width_ratio(self) -> float:
+        return self.settings.pair_dim / ModelSettings().pair_dim
 
     def setup(self) -> None:
-        settings = self.settings
-        dense = partial(Dense, precision=settings.precision, init_rule="xavier")
-        self.roles = dense(2 * settings.hidden_dim, init_rule="large")
-        self.pair = dense(settings.pair_dim)
+        super().setup()
+        settings, predicates = self.settings, self.encoder.predicates
+        dense = partial(Dense, precision=settings.precision, rule="xavier")
+        if self.encoder.joined_by == "difference":
+            self.roles = dense(2 * settings.pair_dim, rule="large")
+            self.context_logits = dense(predicates, bias=None)
+        else:
+            self.roles = dense(2 * settings.hidden_dim, rule="large")
+            self.pair = dense(settings.pair_dim)
+            self.context_logits = dense(predicates)
         self.geometry = dense(settings.hidden_dim, precision="float32")
         self.spatial = dense(settings.pair_dim)
         self.geometry_input = RunningAverage((32,))
-        self.context_logits = dense(self.predicates)
-        self.visual_logits = dense(self.predicates)
-        self.frequency = FrequencyTable(self.classes, self.predicates, settings.count_smoothing)
+        self.visual_logits = dense(predicates)
+        self.frequency = FrequencyTable(self.classes, predicates, settings.count_smoothing)
         if self.fusion.inputs == 4:
-            self.gate_logits = dense(self.predicates)
+            self.gate_logits = dense(predicates)
         if self.fusion.inputs == 2:
-            self.merge_context = dense(settings.merge_dim, init_rule="uniform")
-            self.merge_visual = dense(settings.merge_dim, init_rule="uniform")
-            self.merge_logits = dense(self.predicates)
+            self.merge_context = dense(settings.merge_dim, rule="uniform")
+            self.merge_visual = dense(settings.merge_dim, rule="uniform")
+            self.merge_logits = dense(predicates)
 
-    def __call__(self, batch: Batch, train: bool = False, effect: Effect = NO_EFFECT) -> Outputs:
-        objects, baseline_objects = self.encoder(batch, train, effect)
-        geometry = pair_geometry(batch)
+    def __call__(
+        self,
+        batch: Batch,
+        train: bool = False,
+        effect: Effect = NO_EFFECT,
+        seeds: Seeds | None = None,
+    ) -> Outputs:
+        encoded = self.encoder(batch, train, effect)
+        objects, geometry = encoded.factual, pair_geometry(batch)
         if train:
             self.geometry_input.update([geometry], batch.pair_mask)
-        x = self._context_terms(objects, geometry, batch)
+        [average_geometry] = self.geometry_input.row(effect.baseline)
+        versions = [self._pair_features(objects, geometry, batch)]
         z = self.frequency(objects.labels, batch)
         visual = self.visual_logits(batch.union_features, rows=[batch.union_index])
-        branches = {"context": x.logits}
+
+        layers, predict = [self.context_logits], partial(self._fuse, visual)
+        if self.fusion.inputs == 4:
+            layers.append(self.gate_logits)
+        if self.fusion.inputs == 2:
+            layers.append(self.merge_context)
+            wide = self.merge_visual(batch.union_features, rows=[batch.union_index])
+            predict = partial(self._fuse, wide)
+
+        if encoded.counterfactual is None:
+            decide = _without_effect(predict, z)
+        else:
+            versions.append(self._pair_features(encoded.counterfactual, average_geometry, batch))
+            priors = (self._soft_prior(seen, batch) for seen in (objects, encoded.counterfactual))
+            decide = _with_effect(effect, predict, *priors)
+        outputs, terms = self.classify(encoded, versions, layers, decide, batch, train, seeds)
+        if not train:
+            return outputs
+
+        branches = {"context": terms[:, : z.shape[1]]}
         if self.fusion.inputs != 4:
             branches |= {"visual": visual, "frequency": z}
-        if self.fusion.inputs == 2:
-            visual = self.merge_visual(batch.union_features, rows=[batch.union_index])
-        predict = partial(self._fuse, visual)
-        if baseline_objects is None:
-            logits = predict(x, z)
-            return Outputs(logits, nn.softmax(logits), objects.logits, branches)
+        losses = {
+            f"auxiliary_{name}": self.settings.auxiliary_weight
+            * cross_entropy(logits, batch.predicates, batch.pair_mask)
+            for name, logits in branches.items()
+        }
+        return outputs._replace(losses={**outputs.losses, **losses})
 
-        [average_geometry] = self.geometry_input.row(effect.baseline)
-        x_bar = self._context_terms(baseline_objects, average_geometry, batch)
-        z, z_bar = self._soft_prior(objects, batch), self._soft_prior(baseline_objects, batch)
-
-        def difference(predict: fusion.Predict[_ContextTerms]) -> Logits:
-            if effect.kind == "tde":
-                return fusion.total_direct_effect(predict, x, x_bar, z)
-            if effect.kind == "nie":
-                return fusion.natural_indirect_effect(predict, x_bar, z, z_bar)
-            return fusion.total_effect(predict, x, x_bar, z, z_bar)
-
-        logits = difference(predict)
-        if effect.subtract == "logits":
-            return Outputs(logits, nn.softmax(logits), objects.logits, branches)
-        scores = difference(lambda x, z: nn.softmax(predict(x, z)))
-        return Outputs(logits, scores, objects.logits, branches)
-
-    def _context_terms(
+    def _pair_features(
         self, objects: ObjectContext, geometry: Float[Array, "#pairs 32"], batch: Batch
-    ) -> _ContextTerms:
+    ) -> Float[Array, "pairs pair_dim"]:
         as_subject, as_object = jnp.split(self.roles(objects.context), 2, axis=1)
-        pair = self.pair(as_subject, as_object, rows=(batch.subjects, batch.objects))
-        spatial = self.spatial(nn.relu(self.geometry(geometry)))
-        x = nn.relu(pair) * nn.relu(spatial)
-        if self.fusion.inputs == 3:
-            return _ContextTerms(self.context_logits(x), None)
-        second = self.gate_logits if self.fusion.inputs == 4 else self.merge_context
-        return _ContextTerms(self.context_logits(x), second(x))
+        if self.encoder.joined_by == "difference":
+            pair = as_subject[batch.subjects] - as_object[batch.objects]
+        else:
+            pair = nn.relu(self.pair(as_subject, as_object, rows=(batch.subjects, batch.objects)))
+        return pair * nn.relu(self.spatial(nn.relu(self.geometry(geometry))))
 
     def _soft_prior(self, objects: ObjectContext, batch: Batch) -> Logits:
         if objects.logits is None:
             return self.frequency(objects.labels, batch)
         return self.frequency.expected(objects.logits, batch)
 
-    def _fuse(self, visual: Float[Array, "pairs _"], x: _ContextTerms, z: Logits) -> Logits:
+    def _fuse(self, visual: Float[Array, "pairs _"], x: Terms, z: Logits) -> Logits:
+        context, extra = jnp.split(x, [z.shape[1]], axis=1)
         if self.fusion.inputs == 2:
-            return self.merge_logits(self.fusion.function(x.extra, visual)) + z
-        gate = [x.extra] if self.fusion.inputs == 4 else []
-        return self.fusion.function(x.logits, visual, z, *gate)
+            return self.merge_logits(self.fusion.function(extra, visual)) + z
+        return self.fusion.function(context, visual, z, *[extra] * (self.fusion.inputs == 4))
+
+
+def _without_effect(predict: fusion.Predict[Terms], z: Logits) -> Decide:
+    def decide(terms: Sequence[Terms]) -> tuple[Logits, Logits]:
+        logits = predict(terms[0], z)
+        return logits, nn.softmax(logits)
+
+    return decide
+
+
+def _with_effect(
+    effect: Effect, predict: fusion.Predict[Terms], z: Logits, z_bar: Logits
+) -> Decide:
+    def difference(predict: fusion.Predict[Terms], x: Terms, x_bar: Terms) -> Logits:
+        if effect.kind == "tde":
+            return fusion.total_direct_effect(predict, x, x_bar, z)
+        if effect.kind == "nie":
+            return fusion.natural_indirect_effect(predict, x_bar, z, z_bar)
+        return fusion.total_effect(predict, x, x_bar, z, z_bar)
+
+    def decide(terms: Sequence[Terms]) -> tuple[Logits, Logits]:
+        logits = difference(predict, *terms)
+        if effect.subtract == "logits":
+            return logits, nn.softmax(logits)
+        return logits, difference(lambda x, z: nn.softmax(predict(x, z)), *terms)
+
+    return decide

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.errors import SggError
+from sgg_jax.models.encoders.registry import ENCODERS
 from sgg_jax.models.fusions import bind_fusion
 from sgg_jax.settings import Effect, Settings, flattened
 
@@ -17,44 +18,84 @@ _READ_BY_FREQ = (
     "model.count_pairs",
     "model.count_smoothing",
 )
+_READ_BY_EVERY_MODEL = {"encoder", "head", "hidden_dim", "precision"}
+_READ_BY_CAUSAL = {"fusion", "pair_dim", "count_pairs", "count_smoothing", "auxiliary_weight"}
+_MERGE_SETTINGS = {"merge_dim", "merge_factor", "merge_blocks"}
+_READ_BY_SCHEDULE = {
+    "plateau": {"patience", "threshold", "decay", "max_decays"},
+    "milestones": {"milestones", "decay"},
+    "cosine": set[str](),
+}
 
 
 def check_settings(settings: Settings) -> None:
-    if settings.task == "sgdet":
-        raise SggError("task 'sgdet' needs stored detections, which no extractor makes yet")
     values, defaults = flattened(settings), flattened(Settings())
-    for key, reason in _ignored(settings):
+    for key, reason in ignored_settings(settings):
         if values[key] != defaults[key]:
             raise SggError(f"{key} = {values[key]!r} would be ignored: {reason}")
 
 
-def _ignored(settings: Settings) -> Iterator[tuple[str, str]]:
-    if settings.model.head == "frequency":
-        for key in flattened(settings):
-            if key not in _READ_BY_FREQ:
-                yield key, "FREQ is a table of counts, with no network, training or effect"
+def ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yields each key that nothing would read, with the reason."""
+    keys = list(flattened(settings))
+
+    def section(name: str) -> set[str]:
+        return {key.partition(".")[2] for key in keys if key.startswith(f"{name}.")}
+
+    def unread(name: str, names: set[str], reason: str) -> Iterator[tuple[str, str]]:
+        return ((f"{name}.{key}", reason) for key in sorted(names))
+
+    model, optimizer = settings.model, settings.optimizer
+    if model.head == "frequency":
+        reason = "FREQ is a table of counts, with no network, training or effect"
+        yield from ((key, reason) for key in keys if key not in _READ_BY_FREQ)
         return
-    for name in bind_fusion(settings.model).unused_settings:
-        yield f"model.{name}", f"the fusion {settings.model.fusion!r} does not take it"
-    if settings.optimizer.name != "adamw":
-        yield "optimizer.epsilon", "only AdamW reads it"
-    if settings.optimizer.schedule != "plateau":
-        for name in ("patience", "threshold", "decay", "max_decays"):
-            yield f"optimizer.{name}", "only the plateau schedule reads it"
+
+    described = f"{model.encoder} with the {model.head} head in {settings.task}"
+    if model.head == "causal":
+        described += f" and the fusion {model.fusion!r}"
+    yield from unread(
+        "model", section("model") - _read_by(settings), f"{described} does not use it"
+    )
+    if model.head != "causal":
+        yield from (
+            (key, "an effect needs the causal head") for key in ("effect", "validation.effect")
+        )
     if settings.effect == "none" and settings.validation.effect in (None, "none"):
         yield from ((f"effect_{part}", "the effect is 'none'") for part in ("baseline", "subtract"))
-    if settings.task == "predcls":
-        yield "model.dropout", "only the label decoder has dropout, and PredCls does not run it"
+    if not settings.pum.enabled:
+        yield from unread("pum", section("pum"), "pum.enabled is false")
+    if model.encoder != "vctree":
+        yield from unread("reinforcement", section("reinforcement"), "only VCTree has a tree")
+    if not settings.reinforcement.steps:
+        yield from unread("reinforcement", section("reinforcement"), "reinforcement.steps is 0")
+    if optimizer.name != "adamw":
+        yield "optimizer.epsilon", "only AdamW reads it"
+    unused = set().union(*_READ_BY_SCHEDULE.values()) - _READ_BY_SCHEDULE[optimizer.schedule]
+    yield from unread("optimizer", unused, f"the {optimizer.schedule} schedule does not read it")
+
+
+def _read_by(settings: Settings) -> set[str]:
+    model, given_labels = settings.model, settings.task == "predcls"
+    encoder = ENCODERS[model.encoder]
+    read = _READ_BY_EVERY_MODEL | encoder.reads(model, given_labels)
+    if "head_dim" in read and model.head_dim is None and model.hidden_dim % model.heads:
+        raise SggError("model.heads must divide model.hidden_dim, unless model.head_dim is set")
+    if model.head == "causal":
+        if encoder.joined_by is None:
+            raise SggError(f"{model.encoder} gives no object context, which the causal head needs")
+        return (
+            read | _READ_BY_CAUSAL | _MERGE_SETTINGS.difference(bind_fusion(model).unused_settings)
+        )
+    if encoder.own_head is None:
+        raise SggError(f"{model.encoder} has no head of its own; set model.head to 'causal'")
+    return read | encoder.own_head.reads(model, given_labels)
 
 
 def check_features(settings: Settings, spec: FeatureSpec) -> None:
-    if (
-        settings.model.head == "frequency"
-        and settings.task != "predcls"
-        and not spec.detector_logits
-    ):
+    if settings.model.head == "frequency" and settings.task == "sgcls" and not spec.detector_logits:
         raise SggError(
-            f"FREQ in {settings.task} takes its labels from a detector, "
+            "FREQ in sgcls takes its labels from a detector, "
             f"and {spec.extractor} features have none"
         )
 

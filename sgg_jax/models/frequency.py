@@ -6,10 +6,19 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.interface import Outputs, best_label
+from sgg_jax.models.interface import Outputs, Part
+from sgg_jax.models.labelling import final_labels
 from sgg_jax.models.matmul import matmul
 from sgg_jax.models.weights import Sources, weight
-from sgg_jax.settings import NO_EFFECT, Effect, ModelSettings
+from sgg_jax.settings import NO_EFFECT, Effect
+
+_FLOOR = 1e-3  # keeps unseen triples within reach
+
+
+def log_frequencies(
+    sources: Sources, smoothing: float, floor: float = _FLOOR
+) -> Float[np.ndarray, "classes classes predicates"]:
+    return np.log(sources.statistics.probabilities(smoothing) + floor)
 
 
 class FrequencyTable(nn.Module):
@@ -18,11 +27,11 @@ class FrequencyTable(nn.Module):
     classes: int
     predicates: int
     smoothing: float
-    floor: float = 1e-3  # keeps unseen triples within reach
+    floor: float = _FLOOR
 
     def setup(self) -> None:
         def counted(sources: Sources, _: object) -> np.ndarray:
-            return np.log(sources.statistics.probabilities(self.smoothing) + self.floor)
+            return log_frequencies(sources, self.smoothing, self.floor)
 
         self.bias = weight(self, "bias", (self.classes, self.classes, self.predicates), counted)
 
@@ -39,25 +48,19 @@ class FrequencyTable(nn.Module):
         return (by_subject[batch.subjects] * probabilities[batch.objects, :, None]).sum(axis=1)
 
 
-class FrequencyModel(nn.Module):
+class FrequencyModel(Part):
     """FREQ: P(predicate | the two labels), with the detector's labels where none are given."""
 
-    settings: ModelSettings
-    classes: int
-    predicates: int
-    given_labels: bool
+    @nn.nowrap
+    def pair_width(self) -> int:
+        return self.predicates
 
     @nn.compact
-    def __call__(self, batch: Batch, train: bool = False, effect: Effect = NO_EFFECT) -> Outputs:
-        detected = batch.detector_logits.astype(jnp.float32)
-        labels = batch.labels if self.given_labels else best_label(detected)
-        table = FrequencyTable(
-            self.classes,
-            self.predicates,
-            self.settings.count_smoothing,
-            floor=1e-30,
-            name="frequency",
-        )
+    def __call__(self, batch: Batch, effect: Effect = NO_EFFECT, seeds: object = None) -> Outputs:
+        detected = None if self.given_labels else batch.detector_logits.astype(jnp.float32)
+        labels = batch.labels if detected is None else final_labels(detected, batch)
+        smoothing = self.settings.count_smoothing
+        table = FrequencyTable(self.classes, self.predicates, smoothing, 1e-30, name="frequency")
         logits = table(labels, batch)
         # The table is ln P already, and a softmax would break exact ties by its rounding.
-        return Outputs(logits, jnp.exp(logits), None if self.given_labels else detected, {})
+        return Outputs(logits, jnp.exp(logits)[None], detected)

@@ -1,17 +1,17 @@
 """Layers for packed batches. They start from the same distributions as the reference's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Key
 
 from sgg_jax import devices
 from sgg_jax.models.matmul import matmul
-from sgg_jax.models.weights import constant, normal, uniform, weight
+from sgg_jax.models.weights import Rule, constant, normal, uniform, weight
 
 AVERAGES = "averages"
 # The name of each layer that reads coordinates. These work in float32 whatever the model's
@@ -28,34 +28,51 @@ class Dense(nn.Module):
 
     features: int
     precision: str
-    init_rule: str = "uniform"  # PyTorch's default; or "xavier", or "large" for std 10/√inputs
-    init_inputs: int | None = None  # replaces the number of inputs in the rule
-    bias: str = "rule"  # or "zero" to start at zero, or "none"
+    # PyTorch's default, "xavier", "kaiming", "large" for a deviation of 10/√inputs, or any rule.
+    rule: str | Rule = "uniform"
+    bias: str | Rule | None = "usual"  # random under PyTorch's default, and otherwise zero
 
     @nn.compact
     def __call__(
         self,
-        *inputs: Float[Array, "#rows _"],
+        *inputs: Float[Array, "*#rows _"],
         rows: Sequence[Int[Array, " pairs"]] | None = None,
-    ) -> Float[Array, "_ features"]:
-        fan_in = self.init_inputs or sum(x.shape[-1] for x in inputs)
-        kernel_init = {
+    ) -> Float[Array, "*rows features"]:
+        fan_in = sum(x.shape[-1] for x in inputs)
+        named = {
             "uniform": uniform(fan_in**-0.5),
+            "kaiming": uniform((3 / fan_in) ** 0.5),
             "xavier": normal((2 / (fan_in + self.features)) ** 0.5),
             "large": normal(10 * fan_in**-0.5),
-        }[self.init_rule]
+        }
+        rule = named[self.rule] if isinstance(self.rule, str) else self.rule
         terms = []
         for index, x in enumerate(inputs):
             name = f"kernel_{index}" if len(inputs) > 1 else "kernel"
-            kernel = weight(self, name, (x.shape[-1], self.features), kernel_init)
+            kernel = weight(self, name, (x.shape[-1], self.features), rule)
             terms.append(matmul(x, kernel, self.precision))
-        if self.bias != "none":
-            random_bias = self.bias == "rule" and self.init_rule == "uniform"
-            bias_init = kernel_init if random_bias else constant(0)
-            terms[0] += weight(self, "bias", (self.features,), bias_init)
+        if self.bias is not None:
+            usual = rule if self.rule == "uniform" else constant(0)
+            bias_rule = usual if isinstance(self.bias, str) else self.bias
+            terms[0] += weight(self, "bias", (self.features,), bias_rule)
         if rows is not None:
             terms = [term[index] for term, index in zip(terms, rows, strict=True)]
         return sum(terms[1:], terms[0])
+
+    def rounded_kernel(self) -> Float[Array, "inputs features"]:
+        """The kernel of a layer of one input that has been called, as its products read it."""
+        return self.get_variable("params", "kernel").astype(self.precision).astype(jnp.float32)
+
+    def frozen(self, like: Float[Array, "rows inputs"]) -> Callable[[Array], Array]:
+        """The layer as a function with no gradient, for use inside a loop."""
+        self(like)
+        params = jax.lax.stop_gradient(self.variables["params"])
+        kernel = params["kernel"].astype(self.precision)
+        return lambda x: matmul(x, kernel, self.precision) + params["bias"]
+
+
+def dropout_mask(keys: Key[Array, " rows"], width: int, rate: float) -> Float[Array, "rows width"]:
+    return jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, (width,)))(keys) / (1 - rate)
 
 
 class RunningAverage(nn.Module):
@@ -101,9 +118,19 @@ class BatchNorm(nn.Module):
             moments.update([x, squares * count / jnp.maximum(count - 1, 1)], mask)
         else:
             mean, variance = moments.row()
-        scale = weight(self, "scale", (width,), constant(1))
-        bias = weight(self, "bias", (width,), constant(0))
-        return (x - mean) * jax.lax.rsqrt(variance + 1e-5) * scale + bias
+        return _normalised(self, x, mean, variance)
+
+
+class LayerNorm(nn.Module):
+    @nn.compact
+    def __call__(self, x: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
+        return _normalised(self, x, x.mean(axis=1, keepdims=True), x.var(axis=1, keepdims=True))
+
+
+def _normalised(module: nn.Module, x: Array, mean: Array, variance: Array) -> Array:
+    scale = weight(module, "scale", x.shape[-1:], constant(1))
+    bias = weight(module, "bias", x.shape[-1:], constant(0))
+    return (x - mean) * jax.lax.rsqrt(variance + 1e-5) * scale + bias
 
 
 def with_rounded_kernels(variables: Any, precision: str) -> Any:

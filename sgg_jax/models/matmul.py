@@ -8,8 +8,10 @@ from jaxtyping import Array, Float
 
 
 def matmul(
-    x: Float[Array, "rows inputs"], kernel: Float[Array, "inputs outputs"], precision: str
-) -> Float[Array, "rows outputs"]:
+    x: Float[Array, "*rows inputs"], kernel: Float[Array, "inputs outputs"], precision: str
+) -> Float[Array, "*rows outputs"]:
+    if x.ndim > 2:
+        return matmul(x.reshape(-1, x.shape[-1]), kernel, precision).reshape(*x.shape[:-1], -1)
     if len(x) == 1:
         # For a single row, XLA on a CPU would convert the whole kernel to float32.
         return matmul(jnp.pad(x, ((0, 1), (0, 0))), kernel, precision)[:1]
@@ -20,7 +22,7 @@ def input_gradient(
     gradient: Float[Array, "rows outputs"], kernel: Float[Array, "inputs outputs"], precision: str
 ) -> Float[Array, "rows inputs"]:
     """gradient · kernelᵀ."""
-    return _product(gradient, kernel, precision, "ro,io->ri")
+    return product(gradient, kernel, precision, "ro,io->ri")
 
 
 def kernel_gradient(
@@ -29,7 +31,7 @@ def kernel_gradient(
     """xᵀ · gradient, transposing the narrow one of the two."""
     if x.shape[1] > 8 * gradient.shape[1]:
         return _transposed(kernel_gradient(gradient, x, precision))
-    return _product(_transposed(x.astype(precision)), gradient, precision)
+    return product(_transposed(x.astype(precision)), gradient, precision)
 
 
 def _transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
@@ -38,7 +40,7 @@ def _transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]
     return jax.lax.optimization_barrier(flat).reshape(x.shape[::-1])
 
 
-def _product(a: Array, b: Array, precision: str, axes: str = "ri,io->ro") -> Array:
+def product(a: Array, b: Array, precision: str, axes: str = "ri,io->ro") -> Array:
     # Without HIGHEST, a GPU would round float32 operands to TF32.
     exact = jax.lax.Precision.HIGHEST if precision == "float32" else None
     operands = a.astype(precision), b.astype(precision)
@@ -48,12 +50,12 @@ def _product(a: Array, b: Array, precision: str, axes: str = "ri,io->ro") -> Arr
 # The automatic derivative would multiply by the float32 cotangent, at float32's speed.
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _matmul(x: Array, kernel: Array, precision: str) -> Array:
-    return _product(x, kernel, precision)
+    return product(x, kernel, precision)
 
 
 def _forward(x: Array, kernel: Array, precision: str) -> tuple[Array, tuple[Array, Array]]:
     operands = x.astype(precision), kernel.astype(precision)
-    return _product(*operands, precision), operands
+    return product(*operands, precision), operands
 
 
 def _backward(

@@ -1,4 +1,4 @@
-"""Recurrent cells, run along each image's objects in a packed batch.
+"""Recurrent cells, run along a chain or a tree of each image's objects in a packed batch.
 
 Every image is a lane, and step t visits the t-th object of every lane. The loop runs as long as
 the batch's longest image, a number known only at run time, so no array has a time axis and no
@@ -17,98 +17,110 @@ from jaxtyping import Array, Float, Int
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.matmul import input_gradient, kernel_gradient, matmul
 
+NO_ROW = 1 << 29  # reads zeros and writes nothing, as does any row past the last
+
 Carry = TypeVar("Carry")
 State = Float[Array, "lanes hidden"]
-Cell = Callable[[Float[Array, "lanes gates"], State], tuple[State, State]]
+Memories = Float[Array, "lanes sources hidden"]
+Cell = Callable[[Float[Array, "lanes gates"], Memories], tuple[State, State]]
 
 
-class Lanes(NamedTuple):
+class Route(NamedTuple):
+    """The order in which rows are visited, and whose states each one starts from."""
+
     order: Int[Array, " objects"]  # each image's rows in the order of their visit
     start: Int[Array, " lanes"]
     length: Int[Array, " lanes"]
+    sources: Int[Array, "objects sources"]  # rows that were visited earlier, or NO_ROW
 
     @classmethod
-    def by_key(cls, batch: Batch, key: Float[Array, " objects"]) -> "Lanes":
-        """Visits each image's objects by rising key, and equal keys in the input's order."""
-        return cls(jnp.lexsort((key, batch.object_image)), batch.object_start, batch.object_count)
+    def by_key(cls, batch: Batch, key: Array, sources: Array | None = None) -> "Route":
+        """Visits each image's objects by rising key, and equal keys in the input's order.
 
-    def rows(self, step: Int[Array, ""]) -> Int[Array, " lanes"]:
-        """The row that each lane visits; one past the last row where a lane has ended."""
-        return jnp.where(step < self.length, self.order[self.start + step], len(self.order))
+        Without `sources`, it is a chain: each row starts from the one before it.
+        """
+        order = jnp.lexsort((key, batch.object_image))
+        if sources is None:
+            first = jnp.arange(len(order)) == batch.object_start[batch.object_image]
+            before = jnp.where(first, NO_ROW, jnp.roll(order, 1))
+            sources = jnp.zeros_like(order).at[order].set(before)[:, None]
+        return cls(order, batch.object_start, batch.object_count, sources)
 
-    def reversed(self, batch: Batch) -> "Lanes":
-        last = (2 * self.start + self.length - 1)[batch.object_image]
-        return self._replace(order=self.order[last - jnp.arange(len(self.order))])
+    def ranks(self) -> Int[Array, " objects"]:
+        """Each row's place in `order`."""
+        return jnp.zeros_like(self.order).at[self.order].set(jnp.arange(len(self.order)))
 
-    def repeated(self, copies: int) -> "Lanes":
-        """Lanes for `copies` versions of the objects, one after another."""
-        shift = len(self.order) * jnp.arange(copies)[:, None]
-        order, start = (self.order + shift).ravel(), (self.start + shift).ravel()
-        return Lanes(order, start, jnp.tile(self.length, copies))
+    def repeated(self, copies: int) -> "Route":
+        """The route through `copies` versions of the objects, one after another."""
 
-    def previous(self, values: Int[Array, " objects"], first: int) -> Int[Array, " objects"]:
-        """For each row, the value of the row visited before it."""
-        starts = jnp.where(self.length > 0, self.start, len(values))
-        shifted = jnp.roll(values[self.order], 1).at[starts].set(first, mode="drop")
-        return jnp.zeros_like(values).at[self.order].set(shifted)
+        def shifted(rows: Array) -> Array:
+            return jnp.concatenate([rows + copy * len(self.order) for copy in range(copies)])
+
+        lengths = jnp.tile(self.length, copies)
+        return Route(shifted(self.order), shifted(self.start), lengths, shifted(self.sources))
 
     def walk(
-        self, visit: Callable[[Array, Carry], Carry], carry: Carry, backwards: bool = False
+        self, visit: Callable[[Array, Array, Carry], Carry], carry: Carry, backwards: bool = False
     ) -> Carry:
-        """Calls `visit(rows, carry)` at each step."""
+        """Calls `visit(rows, their sources, carry)` at each step. An ended lane has NO_ROW."""
         steps = self.length.max()
 
         def body(step: Array, carry: Carry) -> Carry:
-            return visit(self.rows(steps - 1 - step if backwards else step), carry)
+            step = steps - 1 - step if backwards else step
+            rows = jnp.where(step < self.length, self.order[self.start + step], NO_ROW)
+            return visit(rows, read(self.sources, rows, NO_ROW), carry)
 
         return jax.lax.fori_loop(0, steps, body, carry)
 
 
-def read(array: Array, rows: Int[Array, " lanes"]) -> Array:
-    """Lanes that have ended read zeros."""
-    return array.at[rows].get(mode="fill", fill_value=0)
+def read(array: Array, rows: Int[Array, "*rows"], missing: int = 0) -> Array:
+    return array.at[rows].get(mode="fill", fill_value=missing)
 
 
 def write(array: Array, rows: Int[Array, " lanes"], values: Array) -> Array:
-    """Lanes that have ended write nothing."""
     return array.at[rows].set(values, mode="drop")
 
 
-def lstm_cell(gates: Float[Array, "lanes 4*hidden"], memory: State) -> tuple[State, State]:
-    """c′ = σ(i) ⊙ tanh g + σ(f) ⊙ c and h′ = σ(o) ⊙ tanh c′, for gates [i; f; g; o]."""
-    i, f, g, o = jnp.split(gates, 4, axis=-1)
-    memory = jax.nn.sigmoid(i) * jnp.tanh(g) + jax.nn.sigmoid(f) * memory
+def lstm_cell(gates: Float[Array, "lanes gates"], memories: Memories) -> tuple[State, State]:
+    """c′ = σ(i) ⊙ tanh g + Σ σ(f) ⊙ c and h′ = σ(o) ⊙ tanh c′, for gates [i; f; g; o].
+
+    There is one forget gate f for each source's memory c.
+    """
+    i, *forget, g, o = jnp.split(gates, 3 + memories.shape[1], axis=-1)
+    memory = jax.nn.sigmoid(i) * jnp.tanh(g)
+    for source, f in enumerate(forget):
+        memory += jax.nn.sigmoid(f) * memories[:, source]
     return jax.nn.sigmoid(o) * jnp.tanh(memory), memory
 
 
-def highway_cell(gates: Float[Array, "lanes 6*hidden"], memory: State) -> tuple[State, State]:
+def highway_cell(gates: Float[Array, "lanes gates"], memories: Memories) -> tuple[State, State]:
     """An LSTM whose output is σ(r) ⊙ h′ + (1 − σ(r)) ⊙ p, for gates [i; f; g; o; r; p]."""
-    width = memory.shape[-1]
-    lstm_gates, carry_gate, bypass = jnp.split(gates, [4 * width, 5 * width], axis=-1)
-    hidden, memory = lstm_cell(lstm_gates, memory)
+    width = memories.shape[-1]
+    hidden, memory = lstm_cell(gates[:, : -2 * width], memories)
+    carry_gate, bypass = jnp.split(gates[:, -2 * width :], 2, axis=-1)
     return bypass + jax.nn.sigmoid(carry_gate) * (hidden - bypass), memory
 
 
 def add_recurrent(
     inputs: Float[Array, "lanes gates"],
-    hidden: State,
-    kernel: Float[Array, "hidden recurrent_gates"],
+    hidden: Memories,
+    kernel: Float[Array, "sources*hidden recurrent_gates"],
     precision: str,
 ) -> Float[Array, "lanes gates"]:
-    """Adds the state's projection to the leading gates; a highway's bypass has none."""
-    missing = inputs.shape[-1] - kernel.shape[-1]
-    return inputs + jnp.pad(matmul(hidden, kernel, precision), ((0, 0), (0, missing)))
+    """Adds the states' projection to the leading gates; a highway's bypass has none."""
+    projected = matmul(hidden.reshape(len(hidden), -1), kernel, precision)
+    return inputs + jnp.pad(projected, ((0, 0), (0, inputs.shape[1] - kernel.shape[1])))
 
 
 class _Trace(NamedTuple):
-    """What each row's step saw."""
+    """What each row's step saw and made."""
 
     gates: Float[Array, "objects gates"]
     hidden: Float[Array, "objects hidden"]
     memory: Float[Array, "objects hidden"]
 
 
-_Saved = tuple[_Trace, Array, Lanes, Array]
+_Saved = tuple[_Trace, Array, Route, Array]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -116,50 +128,50 @@ def recur(
     cell: Cell,
     precision: str,
     inputs: Float[Array, "objects gates"],
-    kernel: Float[Array, "hidden recurrent_gates"],
-    lanes: Lanes,
+    kernel: Float[Array, "sources*hidden recurrent_gates"],
+    route: Route,
     keep: Float[Array, "#lanes #hidden"],
 ) -> Float[Array, "objects hidden"]:
     """Each row's hidden state, given its projected input. `keep` is a lane's dropout mask."""
-    return _recur_forward(cell, precision, inputs, kernel, lanes, keep)[0]
+    return _recur_forward(cell, precision, inputs, kernel, route, keep)[0]
 
 
 def _recur_forward(
-    cell: Cell, precision: str, inputs: Array, kernel: Array, lanes: Lanes, keep: Array
+    cell: Cell, precision: str, inputs: Array, kernel: Array, route: Route, keep: Array
 ) -> tuple[Array, _Saved]:
     kernel = kernel.astype(precision)
 
-    def visit(rows: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        hidden, memory, outputs, *trace = carry
-        gates = add_recurrent(read(inputs, rows), hidden, kernel, precision)
-        trace = [
-            write(t, rows, seen) for t, seen in zip(trace, (gates, hidden, memory), strict=True)
-        ]
-        hidden, memory = cell(gates, memory)
-        return hidden * keep, memory, write(outputs, rows, hidden * keep), *trace
+    def visit(rows: Array, sources: Array, trace: _Trace) -> _Trace:
+        gates = add_recurrent(read(inputs, rows), read(trace.hidden, sources), kernel, precision)
+        hidden, memory = cell(gates, read(trace.memory, sources))
+        made = gates, hidden * keep, memory
+        return _Trace(*(write(old, rows, new) for old, new in zip(trace, made, strict=True)))
 
-    state, per_row = (jnp.zeros((len(rows), len(kernel))) for rows in (lanes.start, inputs))
-    start: tuple[Array, ...] = state, state, per_row, jnp.zeros_like(inputs), per_row, per_row
-    _, _, outputs, *trace = lanes.walk(visit, start)
-    return outputs, (_Trace(*trace), kernel, lanes, keep)
+    states = jnp.zeros((len(inputs), len(kernel) // route.sources.shape[1]))
+    trace = route.walk(visit, _Trace(jnp.zeros_like(inputs), states, states))
+    return trace.hidden, (trace, kernel, route, keep)
 
 
 def _recur_backward(
     cell: Cell, precision: str, saved: _Saved, d_outputs: Array
 ) -> tuple[Array, Array, None, None]:
-    trace, kernel, lanes, keep = saved
+    trace, kernel, route, keep = saved
     recurrent = kernel.shape[1]
 
-    def visit(rows: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        d_hidden, d_memory, d_inputs = carry
-        _, pull_back = jax.vjp(cell, read(trace.gates, rows), read(trace.memory, rows))
-        d_gates, d_memory = pull_back(((d_hidden + read(d_outputs, rows)) * keep, d_memory))
+    def visit(rows: Array, sources: Array, d: _Trace) -> _Trace:
+        _, pull_back = jax.vjp(cell, read(trace.gates, rows), read(trace.memory, sources))
+        d_gates, d_memories = pull_back((read(d.hidden, rows) * keep, read(d.memory, rows)))
         d_hidden = input_gradient(d_gates[:, :recurrent], kernel, precision)
-        return d_hidden, d_memory, write(d_inputs, rows, d_gates)
+        return _Trace(
+            write(d.gates, rows, d_gates),
+            d.hidden.at[sources].add(d_hidden.reshape(d_memories.shape), mode="drop"),
+            d.memory.at[sources].add(d_memories, mode="drop"),
+        )
 
-    state = jnp.zeros((len(lanes.start), len(kernel)))
-    *_, d_inputs = lanes.walk(visit, (state, state, jnp.zeros_like(trace.gates)), backwards=True)
-    return d_inputs, kernel_gradient(trace.hidden, d_inputs[:, :recurrent], precision), None, None
+    start = _Trace(jnp.zeros_like(trace.gates), d_outputs, jnp.zeros_like(d_outputs))
+    d_inputs = route.walk(visit, start, backwards=True).gates
+    seen = read(trace.hidden, route.sources).reshape(len(d_inputs), -1)
+    return d_inputs, kernel_gradient(seen, d_inputs[:, :recurrent], precision), None, None
 
 
 recur.defvjp(_recur_forward, _recur_backward)

@@ -38,7 +38,7 @@ class Recorded:
 def weight(
     module: nn.Module, name: str, shape: tuple[int, ...], rule: Rule, collection: str = "params"
 ) -> Array:
-    if module.is_initializing():
+    if module.is_initializing() and not module.has_variable(RULES, name):
         module.put_variable(RULES, name, Recorded(rule))
     return module.variable(collection, name, jax.numpy.zeros, shape).value
 
@@ -53,6 +53,30 @@ def uniform(bound: float) -> Rule:
 
 def normal(deviation: float) -> Rule:
     return lambda sources, shape: deviation * sources.random.standard_normal(shape, np.float32)
+
+
+def orthogonal_gates(width: int, inputs: int) -> Rule:
+    """One orthogonal block for each gate of `width` outputs and each `inputs` rows.
+
+    A kernel with fewer rows is one part of a layer's input, and is scaled to its share.
+    """
+
+    def rule(sources: Sources, shape: tuple[int, ...]) -> np.ndarray:
+        rows = min(shape[0], inputs)
+        blocks = shape[0] // rows, shape[1] // width
+        q, r = np.linalg.qr(
+            sources.random.normal(size=(*blocks, max(rows, width), min(rows, width)))
+        )
+        q *= np.sign(r.diagonal(axis1=2, axis2=3))[:, :, None]
+        q *= (max(rows, width) / max(inputs, width)) ** 0.5
+        return q.transpose((0, 2, 1, 3) if rows >= width else (0, 3, 1, 2)).reshape(shape)
+
+    return rule
+
+
+def forget_bias(width: int, sources: int) -> Rule:
+    """One for the forget gates, which follow the input gate, and zero for the others."""
+    return lambda _, shape: np.isin(np.arange(shape[0]) // width, range(1, 1 + sources))
 
 
 def label_embeddings(sources: Sources, shape: tuple[int, ...]) -> np.ndarray:

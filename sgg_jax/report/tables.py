@@ -14,9 +14,27 @@ def _aligned(rows: Sequence[Sequence[str]]) -> str:
 
 
 def metrics_table(evaluation: Evaluation) -> str:
+    std = evaluation.std if len(evaluation.seeds or ()) > 1 else None
+
+    def cell(key: str) -> str:
+        spread = f" ± {std[key]:.2f}" if std else ""
+        return f"{evaluation.metrics[key]:.2f}{spread}"
+
     names = dict.fromkeys(key.partition("@")[0] for key in evaluation.metrics)
-    rows = [[name, *(f"{evaluation.metrics[f'{name}@{k}']:.2f}" for k in KS)] for name in names]
+    rows = [[name, *(cell(f"{name}@{k}") for k in KS)] for name in names]
     return _aligned([["metric", *(f"@{k}" for k in KS)], *rows])
+
+
+def oracle_table(evaluation: Evaluation) -> str:
+    """Oracle recall for each number M of predictions."""
+    columns = {
+        **(evaluation.oracle_recall_at or {}),
+        "oR": evaluation.oracle_recall,
+        "oR of softmax draws": evaluation.softmax_oracle_recall,
+    }
+    shown = {name: values for name, values in columns.items() if values}
+    by_count = enumerate(zip(*shown.values(), strict=True), 1)
+    return _aligned([["M", *shown], *([str(m), *(f"{x:.2f}" for x in row)] for m, row in by_count)])
 
 
 def predicates_table(evaluation: Evaluation) -> str:

@@ -64,6 +64,7 @@ class Checkpoints:
         return restored
 
     def _restore(self, step: int, name: str, arguments: Any) -> Any:
+        self._manager.wait_until_finished()
         try:
             return self._manager.restore(step, args=ocp.args.Composite(**{name: arguments}))[name]
         except Exception as error:  # Orbax and TensorStore raise many kinds

@@ -76,8 +76,9 @@ class RunFolder:
 
     def _check_same_run(self, record: RunRecord) -> None:
         old, new = (flattened(msgspec.to_builtins(r)) for r in (self.record(), record))
-        # The store is known by its fingerprint, and only a cosine depends on the last step.
-        free = ["config.data"] + ["config.steps"] * (record.config.optimizer.schedule != "cosine")
+        # The store is known by its fingerprint. A cosine and a second stage depend on `steps`.
+        fixed = record.config.optimizer.schedule == "cosine" or record.config.reinforcement.steps
+        free = ["config.data"] if fixed else ["config.data", "config.steps"]
         changes = [
             "the store holds other data" if key == "store_fingerprint"
             else f"{key} was {old[key]!r} and is now {new[key]!r}"

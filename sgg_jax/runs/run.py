@@ -1,10 +1,12 @@
 """A trained model, loaded from its run folder."""
 
-from collections.abc import Callable, Mapping
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import flax.linen as nn
 import msgspec
@@ -18,8 +20,9 @@ from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, located
-from sgg_jax.evaluation.inference import Predictor, Reading, to_graph
+from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
+from sgg_jax.evaluation.readings import Reading, to_graph, uncertainty_record
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.features.extraction import example_from
@@ -32,6 +35,16 @@ from sgg_jax.runs.folder import RunFolder
 from sgg_jax.settings import Effect, Settings, checked
 
 SceneInput = Example | Mapping[str, Any]
+MAX_SEEDS = 100
+
+
+def _checked_seeds(seeds: Iterable[int]) -> list[int]:
+    chosen = [operator.index(seed) for seed in itertools.islice(seeds, MAX_SEEDS + 1)]
+    if not 0 < len(chosen) <= MAX_SEEDS or not all(0 <= seed < 2**32 for seed in chosen):
+        raise SggError(f"give 1 to {MAX_SEEDS} seeds, each from 0 to {2**32 - 1}")
+    if len(set(chosen)) < len(chosen):
+        raise SggError(f"a seed repeats in {chosen}, and would give the same prediction twice")
+    return chosen
 
 
 @dataclass
@@ -70,25 +83,35 @@ class Run:
 
     def examples(self, split: str = "test", data: str | Path | None = None) -> TranslatedSplit:
         """The scenes of a split with their features, ready for `predict`."""
-        return TranslatedSplit(
-            self._store(data)[split], self.vocabulary, self.config.task == "predcls"
-        )
+        scenes = self._store(data).split(split, self.config.task == "sgdet")
+        return TranslatedSplit(scenes, self.vocabulary, self.config.task == "predcls")
 
-    def scores(self, scene: SceneInput, effect: str | Effect | None = None) -> Reading:
+    def scores(
+        self, scene: SceneInput, effect: str | Effect | None = None, seed: int = 0
+    ) -> Reading:
         """Every label and score, with pairs ordered by subject and then by object."""
-        return self._predictor(effect).read_one(self.variables, self._example(scene))
+        return self._readings(scene, effect, [seed])[0]
 
     def predict(
-        self, scene: SceneInput, effect: str | Effect | None = None, top_k: int = 100
+        self, scene: SceneInput, effect: str | Effect | None = None, top_k: int = 100, seed: int = 0
     ) -> dict[str, Any]:
         """The best triples, one a pair, as a line of a predictions file.
 
         `scene` is one of `examples`, or a dictionary in the dataset format.
         """
-        example = self._example(scene)
-        graph = to_graph(example.scene, self.scores(example, effect), depth=0)
-        record = graph.record(self.vocabulary)
+        record = to_graph(self.scores(scene, effect, seed), depth=0).record(self.vocabulary)
         return {**record, "triples": record["triples"][:top_k]}
+
+    def uncertainty(
+        self,
+        scene: SceneInput,
+        seeds: Iterable[int] = range(5),
+        effect: str | Effect | None = None,
+        top: int = 5,
+    ) -> dict[str, Any]:
+        """For each pair, likeliest first: its entropy, its top predicates and one guess a seed."""
+        readings = self._readings(scene, effect, seeds)
+        return uncertainty_record(readings, self.vocabulary, top, pairs=None)
 
     def evaluate(
         self,
@@ -98,20 +121,31 @@ class Run:
         effect: str | Effect | None = None,
         zero_shot: str | Path | None = None,
         batch_size: int | None = None,
+        seeds: Iterable[int] | None = None,
         save_predictions: str | Path | None = None,
+        save_uncertainty: str | Path | None = None,
     ) -> Evaluation:
         """Scores a split of the store trained on, or of another with the same kind of features.
 
         Triples that the run's training split lacks are zero-shot, unless a list is given.
         """
-        predictor = self._predictor(effect)
+        predictor, chosen = (
+            self._predictor(effect),
+            None if seeds is None else _checked_seeds(seeds),
+        )
+        if save_predictions is not None and len(chosen or ()) > 1:
+            raise SggError("a predictions file holds one prediction an image; give one seed")
         with ExitStack() as stack:
+
+            def opened(path: str | Path | None) -> IO[bytes] | None:
+                if path is None:
+                    return None
+                scratch = stack.enter_context(written_whole(Path(path)))
+                return stack.enter_context(open_file(scratch, "wb"))
+
             store = stack.enter_context(self._store(data))
-            scenes, unseen = store[split], self._zero_shot(store.vocabulary, zero_shot)
-            file = None
-            if save_predictions is not None:
-                scratch = stack.enter_context(written_whole(Path(save_predictions)))
-                file = stack.enter_context(open_file(scratch, "wb"))
+            scenes = store.split(split, self.config.task == "sgdet")
+            unseen = self._zero_shot(store.vocabulary, zero_shot)
             with located(f"{store.name}, {split} split"):
                 return evaluate_split(
                     predictor,
@@ -121,8 +155,17 @@ class Run:
                     model_vocabulary=self.vocabulary,
                     zero_shot=unseen,
                     batch_size=batch_size,
-                    save_to=file,
+                    seeds=chosen,
+                    save_to=opened(save_predictions),
+                    save_uncertainty_to=opened(save_uncertainty),
                 )
+
+    def _readings(
+        self, scene: SceneInput, effect: str | Effect | None, seeds: Iterable[int]
+    ) -> list[Reading]:
+        chosen = _checked_seeds(seeds)
+        readings = self._predictor(effect).read_one(self.variables, self._example(scene), chosen)
+        return readings * (len(chosen) // len(readings))
 
     def _predictor(self, effect: str | Effect | None) -> Predictor:
         effect = effect if isinstance(effect, Effect) else self.effect(effect)
@@ -132,7 +175,7 @@ class Run:
         return self._predictors[effect]
 
     def _store(self, data: str | Path | None) -> Store:
-        store = open_store(self.config.data if data is None else data)
+        store = open_store(self.config.data if data is None else data, self.config.task == "sgdet")
         if store.spec != self.features:
             raise SggError(f"{store.name}: has {store.spec}, but the run needs {self.features}")
         return store
@@ -140,7 +183,7 @@ class Run:
     def _example(self, scene: SceneInput) -> Example:
         if isinstance(scene, Example):
             return scene
-        return example_from(scene, self.vocabulary, self.features, self.config.task == "predcls")
+        return example_from(scene, self.vocabulary, self.features, self.config.task)
 
     def _zero_shot(self, classes: Vocabulary, listed: str | Path | None) -> ZeroShot:
         if listed is None:

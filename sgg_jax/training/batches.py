@@ -1,13 +1,22 @@
 """The training batches. Each is a function of the seed and its step, so a run resumes exactly."""
 
 from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.packing import EMPTY, Shape, plan_batches
-from sgg_jax.data.pairs import sample_pairs
+from sgg_jax.data.pairs import (
+    annotated_pairs,
+    assigned_labels,
+    assigned_pairs,
+    recall_shares,
+    sample_pairs,
+)
 from sgg_jax.data.prefetch import prefetched
+from sgg_jax.data.scenes import Example, union_count
 from sgg_jax.data.store import Split
 from sgg_jax.devices import Devices
 from sgg_jax.settings import Settings
@@ -19,9 +28,18 @@ _Step = tuple[int, np.ndarray, Shape]
 class TrainingBatches:
     """Visits every scene that has a relation once an epoch."""
 
-    def __init__(self, split: Split, settings: Settings, devices: Devices) -> None:
+    def __init__(
+        self, split: Split, settings: Settings, devices: Devices, rewarded: bool = False
+    ) -> None:
+        """With `rewarded`, batches carry what is needed to measure their recall."""
+        self._rewarded = rewarded
         self._split, self._settings, self._devices = split, settings, devices
         self._scenes = np.flatnonzero(split.relation_counts)
+        max_pairs: Any = settings.sampling.max_pairs
+        if split.detections:
+            labels = (assigned_labels(split.scene(i), split.seen(i)) for i in self._scenes.tolist())
+            matched = np.array([np.count_nonzero(row) for row in labels])
+            max_pairs = np.minimum(union_count(matched, directed=True), max_pairs)
         groups, remainder = divmod(settings.batch_size, _GROUP_SIZE)
         self.plan = plan_batches(
             split.object_counts[self._scenes],
@@ -29,7 +47,7 @@ class TrainingBatches:
             devices=len(devices),
             groups=1 if remainder else groups,
             directed=split.spec.directed,
-            max_pairs=settings.sampling.max_pairs,
+            max_pairs=max_pairs,
         )
 
     def after(self, steps_done: int) -> Generator[Batch, None, None]:
@@ -46,13 +64,25 @@ class TrainingBatches:
     def _load(self, job: _Step) -> Batch:
         step, slots, shape = job
         random = np.random.default_rng([self._settings.seed, 1, step])
-        sampling, items = self._settings.sampling, {}
         # In sorted order, so that the draws do not depend on which device has which scene.
-        for slot in np.sort(slots[slots != EMPTY]).tolist():
-            index = int(self._scenes[slot])
-            example = self._split[index]
-            pairs = sample_pairs(example.scene, random, sampling.max_pairs, sampling.max_related)
-            items[slot] = Item(index, example, pairs)
+        items = {
+            slot: self._item(int(self._scenes[slot]), random)
+            for slot in np.sort(slots[slots != EMPTY]).tolist()
+        }
         shards = [[items[slot] for slot in row if slot != EMPTY] for row in slots.tolist()]
         classes = len(self._split.vocabulary.objects) + 1
         return self._devices.shard(pack(shards, shape, self._split.spec, classes))
+
+    def _item(self, index: int, random: np.random.Generator) -> Item:
+        split, sampling = self._split, self._settings.sampling
+        scene, features = split[index]
+        if split.detections:
+            truth = split.scene(index)
+            scene = replace(scene, labels=assigned_labels(truth, scene))
+            matched = assigned_pairs(truth, scene)
+        else:
+            truth, matched = scene, annotated_pairs(scene)
+        pairs = sample_pairs(scene, matched, random, sampling.max_pairs, sampling.max_related)
+        sizes = len(scene.boxes), len(split.vocabulary.predicates) + 1
+        shares = recall_shares(truth, matched, pairs, *sizes) if self._rewarded else None
+        return Item(index, Example(scene, features), pairs, shares)

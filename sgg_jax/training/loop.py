@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import flax.linen as nn
@@ -23,6 +24,7 @@ from sgg_jax.models.building import (
     build_model,
     initial_variables,
     variable_shapes,
+    with_label_embeddings,
     with_word_vectors,
 )
 from sgg_jax.models.compatibility import check_features, check_settings
@@ -31,11 +33,12 @@ from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
 from sgg_jax.runs.run import Run, load_run
 from sgg_jax.settings import Effect, Settings
+from sgg_jax.training import reinforcement
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.monitor import Monitor
 from sgg_jax.training.optimizer import Plateau
 from sgg_jax.training.signals import deferred_signals
-from sgg_jax.training.step import TrainState, build_step, initial_state
+from sgg_jax.training.step import TrainState, build_step, initial_state, supervised
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ class Progress(msgspec.Struct):
     best_step: int = 0  # the newest step until a validation says better
     best_score: float | None = None
     plateau: Plateau = Plateau()
+    reinforced_from: int | None = None  # the step at which supervised training ended
 
 
 def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = None) -> Run:
@@ -54,12 +58,14 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
     settings = settings_from(config)
     check_settings(settings)
     folder = RunFolder(Path(workdir).expanduser())
-    with open_store(settings.data) as store:
+    with open_store(settings.data, settings.task == "sgdet") as store:
         check_features(settings, store.spec)
-        if not store["train"].relation_counts.any():
+        if not store.split("train", settings.task == "sgdet").relation_counts.any():
             raise SggError(f"{store.name}: the train split has no relation to learn from")
         settings = msgspec.structs.replace(settings, data=store.name)
-        settings, word_vectors = with_word_vectors(settings, store.vocabulary)
+        settings, word_vectors = with_word_vectors(
+            with_label_embeddings(settings, store.spec), store.vocabulary
+        )
         model = build_model(settings, store.vocabulary)
         record = RunRecord(FORMAT_VERSION, settings, store.spec, store.fingerprint)
         with (
@@ -85,7 +91,9 @@ class _Trainer:
         self._settings, self._model, self._store = settings, model, store
         self._folder, self._checkpoints, self._devices = folder, checkpoints, devices
         self._progress = Progress()
-        self._validation = store["val"] if "val" in store.splits else None
+        self._validation = (
+            store.split("val", settings.task == "sgdet") if "val" in store.splits else None
+        )
         kind = settings.validation.effect or settings.effect
         effect = Effect(kind, settings.effect_baseline, settings.effect_subtract)
         self._predictor = Predictor(model, store.spec, effect, devices)
@@ -112,7 +120,28 @@ class _Trainer:
         if self._validation is None or not self._validation.relation_counts.any():
             self._validation = None
             _log.warning("no validation relations: plateaus go unseen and the last step is kept")
-        self._loop(self._devices.replicate(state), signals)
+        if not self._stage_finished():
+            self._loop(state, signals)
+        if not self._finished() and not signals:
+            self._loop(self._begin_reinforcement(state), signals)
+        if not self._finished():
+            _log.info("saved step %d; the same command resumes from it", self._progress.step)
+
+    def _begin_reinforcement(self, like: TrainState) -> TrainState:
+        progress = self._progress
+        _log.info("reinforcing the tree of step %d", progress.best_step)
+        variables = self._checkpoints.tree(progress.best_step, "variables", like.variables)
+        progress.reinforced_from, progress.plateau = progress.step, Plateau()
+        return initial_state(variables, self._settings)
+
+    def _stage(self) -> tuple[Settings, int]:
+        """The current stage's settings, and the steps that it has done."""
+        progress = self._progress
+        if progress.reinforced_from is None:
+            return self._settings, progress.step
+        return reinforcement.stage_settings(
+            self._settings
+        ), progress.step - progress.reinforced_from
 
     def _first_variables(self, word_vectors: WordVectors | None) -> Variables:
         store, overlapping = self._store, self._settings.model.count_pairs == "overlapping"
@@ -127,30 +156,38 @@ class _Trainer:
         like = jax.eval_shape(lambda variables: initial_state(variables, self._settings), shapes)
         variables = self._checkpoints.tree(step, "variables", like.variables)
         moments = self._checkpoints.tree(step, "optimizer", like.optimizer)
-        return TrainState(variables, moments, np.int32(step), self._rate_scale())
+        return TrainState(variables, moments, np.int32(self._stage()[1]), self._rate_scale())
 
     def _rate_scale(self) -> np.float32:
         return np.float32(self._settings.optimizer.decay**self._progress.plateau.decays)
 
+    def _stage_finished(self) -> bool:
+        settings, steps_done = self._stage()
+        decays = self._progress.plateau.decays
+        return steps_done >= settings.steps or decays >= settings.optimizer.max_decays
+
     def _finished(self) -> bool:
-        return (
-            self._progress.step >= self._settings.steps
-            or self._progress.plateau.decays >= self._settings.optimizer.max_decays
-        )
+        last = not self._settings.reinforcement.steps or self._progress.reinforced_from is not None
+        return last and self._stage_finished()
 
     def _loop(self, state: TrainState, signals: list[int]) -> None:
-        settings, progress = self._settings, self._progress
-        step = build_step(self._model, settings, self._devices)
-        batches = TrainingBatches(self._store["train"], settings, self._devices)
+        (settings, steps_done), progress = self._stage(), self._progress
+        rewarded, objective = progress.reinforced_from is not None, supervised
+        if rewarded:
+            objective = partial(reinforcement.objective, rollouts=settings.reinforcement.rollouts)
+        step = build_step(self._model, settings, self._devices, objective)
+        split = self._store.split("train", settings.task == "sgdet")
+        batches = TrainingBatches(split, settings, self._devices, rewarded)
+        state, last = self._devices.replicate(state), progress.step - steps_done + settings.steps
         with (
-            Monitor(self._folder.tensorboard, progress.step, settings.steps) as monitor,
-            closing(batches.after(progress.step)) as upcoming,
+            Monitor(self._folder.tensorboard, progress.step, last) as monitor,
+            closing(batches.after(steps_done)) as upcoming,
         ):
             for batch in upcoming:
                 state, scalars = step(state, batch)
                 progress.step += 1
                 monitor.add(progress.step, scalars)
-                due = progress.step % settings.validation.every == 0 or self._finished()
+                due = progress.step % settings.validation.every == 0 or self._stage_finished()
                 if not due and not signals:
                     continue
                 monitor.catch_up()
@@ -158,15 +195,13 @@ class _Trainer:
                     self._validate(state.variables, monitor)
                     state = state._replace(rate_scale=self._devices.replicate(self._rate_scale()))
                 self._save(variables=state.variables, optimizer=state.optimizer)
-                if self._finished() or signals:
+                if self._stage_finished() or signals:
                     break
-        if signals and not self._finished():
-            _log.info("saved step %d; the same command resumes from it", progress.step)
 
     def _validate(self, variables: Variables, monitor: Monitor) -> None:
         if self._validation is None:
             return
-        settings, progress = self._settings, self._progress
+        settings, progress = self._stage()[0], self._progress
         with located(f"training stopped: validation at step {progress.step}"):
             metrics = evaluate_split(
                 self._predictor,

@@ -24,10 +24,11 @@ def _decayed(params: Any) -> Any:
 
 
 def rate_schedule(settings: Settings) -> optax.Schedule:
-    """Rises linearly from a tenth of the full rate, then stays or falls along a cosine to zero."""
+    """Rises linearly from a tenth of the full rate. The step applies the plateaus' decays."""
     optimizer = settings.optimizer
     full, warmup = optimizer.rate_per_image * settings.batch_size, optimizer.warmup_steps
-    after = optax.constant_schedule(full)
+    decays = {step - warmup: optimizer.decay for step in optimizer.milestones}
+    after = optax.piecewise_constant_schedule(full, decays)
     if optimizer.schedule == "cosine":
         after = optax.cosine_decay_schedule(full, max(settings.steps - warmup, 1))
     return optax.join_schedules(

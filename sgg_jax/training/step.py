@@ -15,10 +15,10 @@ from sgg_jax.data.batch import Batch
 from sgg_jax.models.building import Variables
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.settings import Settings
-from sgg_jax.training.losses import loss_shares
 from sgg_jax.training.optimizer import build_optimizer, rate_schedule
 
 Scalars = dict[str, Float[Array, ""]]
+Objective = Callable[[Any, Variables, Batch, Array], tuple[Array, tuple[Scalars, Variables]]]
 
 
 class TrainState(NamedTuple):
@@ -34,19 +34,19 @@ def initial_state(variables: Variables, settings: Settings) -> TrainState:
     return TrainState(variables, moments, np.int32(0), np.float32(1))
 
 
-def objective(
+def supervised(
     model: Any, variables: Variables, batch: Batch, key: Array
 ) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
     """This device's share of the total loss, with each loss's share and the new averages."""
     outputs, averages = model.apply(
         variables, batch, train=True, rngs={"dropout": key}, mutable=AVERAGES
     )
-    shares = loss_shares(outputs, batch, model.settings.auxiliary_weight)
+    shares = dict(outputs.losses)
     return jnp.stack(list(shares.values())).sum(), (shares, averages)
 
 
 def build_step(
-    model: nn.Module, settings: Settings, over: devices.Devices
+    model: nn.Module, settings: Settings, over: devices.Devices, objective: Objective = supervised
 ) -> Callable[[TrainState, Batch], tuple[TrainState, Scalars]]:
     optimizer, schedule = build_optimizer(settings.optimizer), rate_schedule(settings)
 

@@ -1,0 +1,14 @@
+"""Iterative Message Passing (Xu et al., 2017).
+
+    python train.py --config configs/imp.py[:small|:demo] --config.data=STORE
+
+docs/results.md has its scores and run times.
+"""
+
+from ml_collections import ConfigDict
+
+from sgg_jax.config import encoder_config
+
+
+def get_config(preset: str | None = None) -> ConfigDict:
+    return encoder_config("imp", preset)

@@ -1,0 +1,14 @@
+"""KERN (Chen et al., 2019).
+
+    python train.py --config configs/kern.py[:small|:demo] --config.data=STORE
+
+docs/results.md has its scores and run times.
+"""
+
+from ml_collections import ConfigDict
+
+from sgg_jax.config import encoder_config
+
+
+def get_config(preset: str | None = None) -> ConfigDict:
+    return encoder_config("kern", preset)

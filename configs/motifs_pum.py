@@ -1,0 +1,14 @@
+"""Neural Motifs (Zellers et al., 2018), with PUM.
+
+    python train.py --config configs/motifs_pum.py[:small|:demo] --config.data=STORE
+
+docs/results.md has its scores and run times.
+"""
+
+from ml_collections import ConfigDict
+
+from sgg_jax.config import encoder_config
+
+
+def get_config(preset: str | None = None) -> ConfigDict:
+    return encoder_config("motifs", preset, pum=True)

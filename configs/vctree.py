@@ -1,0 +1,14 @@
+"""VCTree, supervised (Tang et al., 2019).
+
+    python train.py --config configs/vctree.py[:small|:demo] --config.data=STORE
+
+docs/results.md has its scores and run times.
+"""
+
+from ml_collections import ConfigDict
+
+from sgg_jax.config import encoder_config
+
+
+def get_config(preset: str | None = None) -> ConfigDict:
+    return encoder_config("vctree", preset)

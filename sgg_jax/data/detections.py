@@ -1,0 +1,69 @@
+"""A detector's boxes for a dataset's images, from a file with one image a line."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from jaxtyping import Float
+
+from sgg_jax.data.dataset import Dataset, ObjectsRecord, read_records
+from sgg_jax.data.scenes import Scene, detected_scene
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.errors import SggError, located
+
+_log = logging.getLogger(__name__)
+_OTHER_CLASSES = 1e-4  # each one's probability, as a share of the detected class's
+
+
+class DetectionsRecord(ObjectsRecord, gc=False):
+    scores: list[Annotated[float, msgspec.Meta(ge=0, le=1)]]
+
+    def scene(self, image: Scene, vocabulary: Vocabulary) -> Scene:
+        if len(self.scores) != len(self.boxes):
+            raise SggError(f"{len(self.boxes)} boxes but {len(self.scores)} scores")
+        boxes, labels = self.checked_arrays(vocabulary, image.width, image.height)
+        scores = np.array(self.scores, np.float32)
+        return replace(detected_scene(image, boxes), labels=labels, scores=scores)
+
+
+def supplied_logits(scenes: Sequence[Scene], classes: int) -> Float[np.ndarray, "objects classes"]:
+    """A detection's class gets its score, and the background nearly all the rest."""
+    labels = np.concatenate([scene.labels for scene in scenes])
+    scores = np.concatenate([scene.scores for scene in scenes]).clip(1e-6, 1 - 1e-6)
+    probabilities = np.repeat(_OTHER_CLASSES * scores[:, None], classes, axis=1)
+    probabilities[:, 0], probabilities[np.arange(len(labels)), labels] = 1 - scores, scores
+    return np.log(probabilities)
+
+
+def read_detections(path: Path, dataset: Dataset) -> dict[str, list[Scene]]:
+    """Each split's scenes with the detector's boxes. Other images' lines are skipped."""
+    images: dict[str, Scene] = {}
+    for scene in (scene for scenes in dataset.splits.values() for scene in scenes):
+        if images.setdefault(str(scene.image_id), scene) is not scene:
+            raise SggError(
+                f"{path}: image {scene.image_id!r} is in two splits, so its line is ambiguous"
+            )
+
+    def listed() -> Iterator[tuple[str, Scene]]:
+        for place, record in read_records(path, DetectionsRecord):
+            if (image := images.get(str(record.image_id))) is not None:
+                with located(place):
+                    detected = record.scene(image, dataset.vocabulary)
+                yield str(record.image_id), detected
+
+    found = dict(listed())
+    if not found:
+        raise SggError(f"{path}: has a line for none of the dataset's images")
+    if len(found) < len(images):
+        _log.warning(
+            "%s has no line for %d images, which get no box", path, len(images) - len(found)
+        )
+    none = np.empty((0, 4), np.float32)
+    return {
+        name: [found.get(str(s.image_id)) or detected_scene(s, none) for s in scenes]
+        for name, scenes in dataset.splits.items()
+    }

@@ -1,0 +1,91 @@
+"""What a model makes of one scene, and the graphs and reports made from that."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sgg_jax.data.scenes import ImageId, ordered_pairs, scene_seed
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.errors import SggError
+from sgg_jax.evaluation.graphs import Graph
+from sgg_jax.evaluation.metrics import KS
+
+
+class Reading(NamedTuple):
+    """One prediction. Pairs are ordered by subject and then by object."""
+
+    image_id: ImageId
+    labels: Int[np.ndarray, " objects"]
+    object_scores: Float[np.ndarray, " objects"]
+    boxes: Float[np.ndarray, "objects 4"]
+    predicate_scores: Float[np.ndarray, "pairs predicates"]  # the background is first
+    entropy: Float[np.ndarray, " pairs"] | None  # of PUM's Gaussian, in nats
+
+    @property
+    def triple_scores(self) -> Float[np.ndarray, "pairs predicates-1"]:
+        """The product of the subject's, the object's and each real predicate's score."""
+        pair_scores = self.object_scores[ordered_pairs(len(self.labels))].prod(axis=1)
+        return pair_scores[:, None] * self.predicate_scores[:, 1:]
+
+    def check_finite(self) -> None:
+        if not (np.isfinite(self.predicate_scores).all() and np.isfinite(self.object_scores).all()):
+            raise SggError(f"image {self.image_id!r}: the model's scores are not finite")
+
+
+def to_graph(reading: Reading, depth: int = max(KS)) -> Graph:
+    """Keeps each pair's best predicate and the `depth` best triples: all that a metric reads."""
+    scores = reading.triple_scores
+    rest = np.append(scores, np.float32("inf"))  # the cut where `depth` is 0
+    cut = max(scores.size - depth, 0)
+    kept = scores >= np.partition(rest, cut)[cut]
+    kept[np.arange(len(scores)), scores.argmax(axis=1)] = True
+    return _graph(reading, scores, *np.divmod(np.flatnonzero(kept), scores.shape[1]))
+
+
+def softmax_draws(reading: Reading, seeds: Sequence[int]) -> list[Graph]:
+    """For each seed, one predicate a pair, drawn in proportion to its score."""
+    scores = reading.triple_scores
+    # An effect that subtracts probabilities gives negative scores.
+    running = reading.predicate_scores[:, 1:].clip(min=1e-30).cumsum(axis=1, dtype=np.float64)
+    graphs = []
+    for seed in seeds:
+        random = np.random.default_rng([seed, scene_seed(reading.image_id)])
+        predicate = (running < random.random((len(scores), 1)) * running[:, -1:]).sum(axis=1)
+        graphs.append(_graph(reading, scores, np.arange(len(scores)), predicate))
+    return graphs
+
+
+def _graph(reading: Reading, scores: np.ndarray, pair: np.ndarray, predicate: np.ndarray) -> Graph:
+    subjects, objects = ordered_pairs(len(reading.labels))[pair].T
+    triples = np.column_stack([subjects, predicate + 1, objects])
+    return Graph(reading.image_id, reading.boxes, reading.labels, triples, scores[pair, predicate])
+
+
+def uncertainty_record(
+    readings: Sequence[Reading], vocabulary: Vocabulary, top: int = 5, pairs: int | None = 100
+) -> dict[str, Any]:
+    """The likeliest pairs, each with its entropy, top predicates and one guess a reading."""
+    first = readings[0]
+    each = np.stack([reading.predicate_scores[:, 1:] for reading in readings])
+    mean, ends = each.mean(axis=0), ordered_pairs(len(first.labels))
+    ranked = np.argsort(-mean.max(axis=1) * first.object_scores[ends].prod(axis=1), kind="stable")
+    names = vocabulary.predicates
+
+    def described(pair: int) -> dict[str, Any]:
+        best = np.argsort(-mean[pair], kind="stable")[:top]
+        return {
+            "subject": int(ends[pair, 0]),
+            "object": int(ends[pair, 1]),
+            "entropy": None if first.entropy is None else float(first.entropy[pair]),
+            "top": [[names[index], float(mean[pair, index])] for index in best],
+            "predictions": [names[index] for index in each[:, pair].argmax(axis=1)],
+        }
+
+    return {
+        "image_id": first.image_id,
+        "boxes": first.boxes.tolist(),
+        "labels": [vocabulary.objects[label - 1] for label in first.labels],
+        "pairs": [described(pair) for pair in ranked[:pairs].tolist()],
+    }

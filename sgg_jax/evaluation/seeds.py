@@ -1,0 +1,92 @@
+"""Scores several predictions of each scene: their mean and spread, and oracle recall."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sgg_jax.data.scenes import Scene
+from sgg_jax.evaluation.graphs import Graph
+from sgg_jax.evaluation.matching import UNMATCHED, Matches, match
+from sgg_jax.evaluation.metrics import KS, Evaluation, PredicateRecall, Totals, batches
+from sgg_jax.evaluation.zero_shot import ZeroShot
+from sgg_jax.settings import Task
+
+_CUTS = (*KS, UNMATCHED)
+
+
+class Samples(NamedTuple):
+    graphs: Sequence[Graph]  # one a seed, or just one from a deterministic model
+    # From a deterministic model, for each seed: a predicate a pair, drawn from its softmax.
+    draws: Sequence[Graph] = ()
+
+
+class _Oracle:
+    """Recall when a relation counts if any of the first M predictions has it."""
+
+    def __init__(self, seeds: int) -> None:
+        self._sums, self._images = np.zeros((seeds, len(_CUTS))), 0
+
+    def add(self, found: Sequence[Matches]) -> None:
+        ranks: Int[np.ndarray, "seeds relations"] = np.stack([one.constrained for one in found])
+        image = found[0].image
+        hits = np.minimum.accumulate(ranks)[..., None] < _CUTS
+        self._sums += (hits / np.bincount(image)[image, None]).sum(axis=1)
+        self._images += int(image[-1]) + 1
+
+    def percent(self) -> Float[np.ndarray, "cuts seeds"] | None:
+        return 100 * self._sums.T / self._images if self._images else None
+
+
+def evaluate_samples(
+    predicted: Iterable[tuple[Scene, Samples]],
+    seeds: Sequence[int],
+    predicates: Sequence[str],
+    task: Task,
+    zero_shot: ZeroShot | None = None,
+) -> Evaluation:
+    totals = [Totals(predicates, task, zero_shot) for _ in seeds]
+    oracle, drawn = _Oracle(len(seeds)), _Oracle(len(seeds))
+
+    def matched(scenes: Sequence[Scene], graphs: Sequence[Graph]) -> Matches:
+        return match(scenes, graphs, UNMATCHED, boxes_given=task != "sgdet")
+
+    distinct = 1
+    for scenes, samples in batches(predicted, lambda one: len(one.graphs[0].triples)):
+        by_seed = list(zip(*(one.graphs for one in samples), strict=True))
+        found, distinct = [matched(scenes, graphs) for graphs in by_seed], len(by_seed)
+        for total, graphs, matches in zip(totals, by_seed, found, strict=False):
+            total.add(graphs, matches)
+        oracle.add(found)
+        if draws := list(zip(*(one.draws for one in samples), strict=True)):
+            drawn.add([matched(scenes, graphs) for graphs in draws])
+
+    result = _averaged([total.evaluation() for total in totals[:distinct]])
+    recall, from_softmax = oracle.percent(), drawn.percent()
+    assert recall is not None
+    *cut, uncut = recall.tolist()
+    return replace(
+        result,
+        seeds=list(seeds),
+        oracle_recall=uncut,
+        oracle_recall_at={f"oR@{k}": row for k, row in zip(KS, cut, strict=True)},
+        softmax_oracle_recall=None if from_softmax is None else from_softmax[-1].tolist(),
+    )
+
+
+def _averaged(each: Sequence[Evaluation]) -> Evaluation:
+    def mean(rows: Sequence[dict[str, float]]) -> dict[str, float]:
+        return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+
+    first, metrics = each[0], [one.metrics for one in each]
+    per_predicate = {
+        name: PredicateRecall(row.relations, mean([one.per_predicate[name].recall for one in each]))
+        for name, row in first.per_predicate.items()
+    }
+    std = {
+        key: float(np.std([row[key] for row in metrics], ddof=min(len(each) - 1, 1)))
+        for key in first.metrics
+    }
+    return replace(first, metrics=mean(metrics), per_predicate=per_predicate, std=std)

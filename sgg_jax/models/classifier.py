@@ -1,0 +1,157 @@
+"""What every learned model ends with: the predicate classifier, deterministic or behind PUM."""
+
+from collections.abc import Callable, Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from sgg_jax import devices, pum
+from sgg_jax.data.batch import Batch
+from sgg_jax.models.interface import Encoded, Encoder, Outputs
+from sgg_jax.models.layers import Dense
+from sgg_jax.models.rows import pair_keys
+from sgg_jax.settings import PAPER_ENTROPY_FLOOR, ModelSettings, PumSettings
+
+Logits = Float[Array, "pairs predicates"]
+Seeds = UInt32[Array, " seeds"]
+# From each version's projected features to the logits and the scores.
+Decide = Callable[[Sequence[Float[Array, "pairs outputs"]]], tuple[Logits, Logits]]
+
+# Sampling the classifier's outputs pays once the features are this many times wider.
+_PROJECT_ABOVE = 4
+
+
+def cross_entropy(
+    logits: Float[Array, "rows classes"], targets: Int[Array, " rows"], mask: Bool[Array, " rows"]
+) -> Float[Array, ""]:
+    """This device's share of the mean over the global batch."""
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    return devices.share_of_mean(losses, mask)
+
+
+def _flat(x: Float[Array, "pairs *nodes width"]) -> Float[Array, "pairs _"]:
+    return x.reshape(len(x), -1)
+
+
+class _Distribution(nn.Module):
+    """μ and ln σ², each linear in the feature. Where there are several nodes, they share it."""
+
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "pairs *nodes width"]) -> pum.Gaussian:
+        layers = (Dense(x.shape[-1], self.precision, name=name) for name in pum.Gaussian._fields)
+        return pum.Gaussian(*(_flat(layer(x)) for layer in layers))
+
+
+class RelationModel(nn.Module):
+    encoder: Encoder
+    pum_settings: PumSettings
+
+    @property
+    def settings(self) -> ModelSettings:
+        return self.encoder.settings
+
+    @property
+    def classes(self) -> int:
+        return self.encoder.classes
+
+    @property
+    def given_labels(self) -> bool:
+        return self.encoder.given_labels
+
+    def pair_width(self) -> int:
+        """The numbers in one pair's features."""
+        raise NotImplementedError
+
+    def width_ratio(self) -> float:
+        """That width as a share of the published model's."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def entropy_floor(self) -> float:
+        floor = self.pum_settings.entropy_floor
+        return PAPER_ENTROPY_FLOOR * self.width_ratio() if floor is None else floor
+
+    def setup(self) -> None:
+        self.distribution = _Distribution(self.settings.precision)
+
+    @nn.nowrap
+    def classify(
+        self,
+        encoded: Encoded,
+        versions: Sequence[Float[Array, "pairs *nodes width"]],
+        layers: Sequence[Dense],
+        decide: Decide,
+        batch: Batch,
+        train: bool,
+        seeds: Seeds | None,
+    ) -> tuple[Outputs, Float[Array, "pairs outputs"]]:
+        """Projects each version of the features by `layers`, side by side, and decides.
+
+        Also returns the first version's projection, which under PUM is that of its mean.
+        """
+
+        def project(x: Array) -> Array:
+            return jnp.concatenate([layer(x) for layer in layers], axis=-1)
+
+        gaussians = [self.distribution(x) for x in versions] if self.pum_settings.enabled else []
+        means = [gaussian.mean for gaussian in gaussians] or [_flat(x) for x in versions]
+        projected = [project(mean) for mean in means]
+        logits, scores = decide(projected)
+        entropy = pum.entropy(gaussians[0]) if gaussians else None
+        outputs = Outputs(logits, scores[None], encoded.factual.logits, entropy)
+
+        if train:
+            losses = dict(encoded.losses)
+            if gaussians:
+                losses["predicate"] = self._uncertain_loss(gaussians[0], project, decide, batch)
+            else:
+                losses["predicate"] = cross_entropy(logits, batch.predicates, batch.pair_mask)
+            if outputs.object_logits is not None:
+                losses["object"] = cross_entropy(
+                    outputs.object_logits, batch.labels, batch.object_mask
+                )
+            return outputs._replace(losses=losses), projected[0]
+        if not gaussians or not self.pum_settings.samples:
+            return outputs, projected[0]
+
+        joint = pum.Gaussian(*map(jnp.stack, zip(*gaussians, strict=True)))
+        source: pum.Gaussian | pum.Projected = joint
+        finish: Callable[[Array], Array] = project
+        if joint.noise_width() >= _PROJECT_ABOVE * len(versions) * projected[0].shape[1]:
+            kernel = jnp.hstack([layer.rounded_kernel() for layer in layers])
+            source, finish = pum.project(joint, kernel, jnp.stack(projected)), lambda x: x
+
+        def probabilities_of(samples: Array) -> Array:
+            return jax.vmap(lambda sample: decide(list(sample))[1])(finish(samples))
+
+        def predict(seed: Array) -> Logits:
+            keys = pair_keys(jax.random.key(seed), batch)
+            return pum.predict(keys, source, probabilities_of, self.pum_settings.samples)
+
+        scores = jax.lax.map(predict, jnp.zeros(1, jnp.uint32) if seeds is None else seeds)
+        return outputs._replace(predicate_scores=scores), projected[0]
+
+    @nn.nowrap
+    def _uncertain_loss(
+        self,
+        gaussian: pum.Gaussian,
+        project: Callable[[Array], Array],
+        decide: Decide,
+        batch: Batch,
+    ) -> Float[Array, ""]:
+        losses = pum.uncertainty_aware_loss(
+            pair_keys(self.make_rng("dropout"), batch),
+            gaussian,
+            lambda samples: jax.vmap(lambda sample: decide([sample])[0])(project(samples)),
+            batch.predicates,
+            samples=self.pum_settings.training_samples,
+            sample_weight=self.pum_settings.sample_weight,
+            entropy_weight=self.pum_settings.entropy_weight,
+            entropy_floor=self.entropy_floor(),
+        )
+        return devices.share_of_mean(losses, batch.pair_mask)

@@ -1,0 +1,1 @@
+"""The context encoders, each with the pair head that it was published with."""

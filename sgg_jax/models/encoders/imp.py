@@ -1,0 +1,77 @@
+"""Iterative Message Passing (Xu et al., 2017), in Tang's 2020 form."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from sgg_jax.data.batch import Batch
+from sgg_jax.models.encoders.graph import Edges, GraphEncoder, Nodes
+from sgg_jax.models.encoders.inputs import appearance_settings
+from sgg_jax.models.interface import Encoded, PairFeatures, PairHead
+from sgg_jax.models.layers import Dense
+from sgg_jax.models.rows import sum_pairs
+from sgg_jax.models.weights import constant, uniform
+from sgg_jax.settings import Effect, ModelSettings
+
+State = Float[Array, "rows hidden"]
+
+
+class Gru(nn.Module):
+    width: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: State, state: State) -> State:
+        """A state of one row stands for that state in every row."""
+        rule = uniform(self.width**-0.5)
+        (x_r, x_z, x_n), (h_r, h_z, h_n) = (
+            jnp.split(Dense(3 * self.width, self.precision, rule, rule, name=name)(y), 3, axis=1)
+            for name, y in (("input", x), ("state", state))
+        )
+        candidate = jnp.tanh(x_n + nn.sigmoid(x_r + h_r) * h_n)
+        return candidate + nn.sigmoid(x_z + h_z) * (state - candidate)
+
+
+class ImpHead(PairHead):
+    classifier_rule = "kaiming"
+    width_setting = "hidden_dim", 512
+
+    def __call__(self, encoded: Encoded, batch: Batch) -> PairFeatures:
+        assert encoded.pair_states is not None
+        return PairFeatures(encoded.pair_states)
+
+
+class Imp(GraphEncoder):
+    """Objects and pairs each have a GRU, and exchange gated messages for a few rounds."""
+
+    own_head = ImpHead
+
+    @classmethod
+    def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
+        return {"rounds"} | appearance_settings(settings.label_embeddings)
+
+    @nn.compact
+    def __call__(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
+        width, precision = self.settings.hidden_dim, self.settings.precision
+        node_gru, edge_gru = (Gru(width, precision, name=name) for name in ("node_gru", "edge_gru"))
+        # The four gates: subject to pair, object to pair, pair to subject and pair to object.
+        rule = uniform((3 / (2 * width)) ** 0.5)
+        node_gates = Dense(4, precision, rule, constant(0), name="node_gates")
+        edge_gates = Dense(4, precision, rule, None, name="edge_gates")
+        zero = jnp.zeros((1, width))
+        unions = Dense(width, precision, "kaiming", name="union")(batch.union_features)
+        first_edges = edge_gru(nn.relu(unions), zero)[batch.union_index]
+
+        def network(inputs: Nodes) -> tuple[Nodes, Edges]:
+            nodes, edges = node_gru(inputs, zero), first_edges
+            for _ in range(self.settings.rounds):
+                of_nodes, is_subjects = node_gates(nodes), jnp.arange(4) % 2 == 0
+                of_ends = jnp.where(is_subjects, of_nodes[batch.subjects], of_nodes[batch.objects])
+                gates = jnp.split(nn.sigmoid(of_ends + edge_gates(edges)), 4, axis=1)
+                to_edges = gates[0] * nodes[batch.subjects] + gates[1] * nodes[batch.objects]
+                to_nodes = sum_pairs(gates[2] * edges, batch.subjects, batch)
+                to_nodes += sum_pairs(gates[3] * edges, batch.objects, batch)
+                nodes, edges = node_gru(to_nodes, nodes), edge_gru(to_edges, edges)
+            return nodes, edges
+
+        return self.encode(network, batch, train, effect)

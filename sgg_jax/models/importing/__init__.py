@@ -1,0 +1,1 @@
+"""Imports the weights of the PyTorch reference models."""

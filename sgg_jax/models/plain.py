@@ -1,0 +1,46 @@
+"""An encoder with the pair head that it was published with."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+
+from sgg_jax.data.batch import Batch
+from sgg_jax.models.classifier import Logits, RelationModel, Seeds
+from sgg_jax.models.interface import Outputs, PairHead
+from sgg_jax.models.layers import Dense
+from sgg_jax.settings import NO_EFFECT, Effect
+
+
+class PlainModel(RelationModel):
+    head: PairHead
+
+    @nn.nowrap
+    def pair_width(self) -> int:
+        return self.head.width()
+
+    @nn.nowrap
+    def width_ratio(self) -> float:
+        name, published = self.head.width_setting
+        return getattr(self.settings, name) / published
+
+    def setup(self) -> None:
+        super().setup()
+        self.logits = Dense(
+            self.head.predicates, self.settings.precision, self.head.classifier_rule
+        )
+
+    def __call__(
+        self,
+        batch: Batch,
+        train: bool = False,
+        effect: Effect = NO_EFFECT,
+        seeds: Seeds | None = None,
+    ) -> Outputs:
+        encoded = self.encoder(batch, train, effect)
+        features, offset = self.head(encoded, batch)
+
+        def decide(projected: Sequence[Logits]) -> tuple[Logits, Logits]:
+            logits = projected[0] + offset
+            return logits, nn.softmax(logits)
+
+        return self.classify(encoded, [features], [self.logits], decide, batch, train, seeds)[0]

@@ -1,0 +1,91 @@
+"""The settings of each shipped model: as published, and as the :small preset has them.
+
+Each is a list of changes to the defaults in `sgg_jax.settings`, which are the fusion paper's.
+"""
+
+from typing import Any
+
+Changes = dict[str, Any]
+
+_BENCHMARK: Changes = {"batch_size": 12}
+PUBLISHED: dict[str, Changes] = {
+    "motifs": _BENCHMARK,
+    "vctree": _BENCHMARK,
+    "vtranse": _BENCHMARK,
+    "imp": {**_BENCHMARK, "optimizer.rate_per_image": 1e-3},
+    "transformer": {
+        "batch_size": 16,
+        "steps": 16_000,
+        "optimizer.rate_per_image": 1e-3,
+        "optimizer.schedule": "milestones",
+        "optimizer.milestones": (10_000,),
+    },
+    "kern": {
+        "batch_size": 2,
+        "steps": 720_000,  # 25 epochs of VG150
+        "optimizer.name": "adamw",
+        "optimizer.rate_per_image": 1e-5,
+        "optimizer.epsilon": 1e-3,
+        "optimizer.weight_decay": 0.0,
+        "optimizer.max_decays": 2,
+        "sampling.max_pairs": 256,
+        "sampling.max_related": 64,
+        "validation.every": 28_800,
+    },
+    "rescagcn": {
+        "batch_size": 8,
+        "steps": 108_000,  # 15 epochs of VG150
+        "model.pair_dim": 1024,
+        "optimizer.name": "adamw",
+        "optimizer.rate_per_image": 1e-5,
+        "optimizer.epsilon": 1e-3,
+        "optimizer.weight_decay": 0.0,
+        "optimizer.schedule": "milestones",
+        "optimizer.milestones": (50_400, 86_400),
+        "sampling.max_pairs": 256,
+        "sampling.max_related": 64,
+        "validation.every": 7200,
+    },
+}
+
+# Chosen on validation data. A model takes only the keys that it reads.
+SMALL: Changes = {
+    "steps": 8000,
+    "batch_size": 32,
+    "model.hidden_dim": 64,
+    "model.pair_dim": 256,
+    "model.embed_dim": 64,
+    "model.heads": 4,
+    "model.object_layers": 1,
+    "model.edge_layers": 1,
+    "model.count_smoothing": 300.0,
+    "model.auxiliary_weight": 0.1,
+    "model.precision": "float32",
+    "optimizer.name": "adamw",
+    "optimizer.rate_per_image": 2e-4,
+    "optimizer.epsilon": 1e-4,
+    "optimizer.weight_decay": 0.1,
+    "optimizer.warmup_steps": 100,
+    "optimizer.schedule": "cosine",
+    "validation.every": 500,
+}
+_SHORT: Changes = {"steps": 3000, "model.pair_dim": 128}
+SMALL_BY_ENCODER: dict[str, Changes] = {
+    **dict.fromkeys(PUBLISHED, _SHORT),
+    "kern": {**_SHORT, "model.hidden_dim": 16},
+}
+
+
+def small_fusion(fusion: object) -> Changes:
+    """Where TDE trades recall for mean recall, its recall is best early in training, and would
+    choose a poor checkpoint."""
+    return {"validation.effect": "none"} if fusion in ("sum", "gate") else {}
+
+
+DEMO: Changes = {"steps": 600, "validation.every": 100}
+
+REINFORCEMENT: dict[str, Changes] = {
+    "paper": {"reinforcement.steps": 20_000},
+    "small": {"reinforcement.steps": 500, "reinforcement.batch_size": 16},
+    "demo": {"reinforcement.steps": 100, "reinforcement.batch_size": 16},
+}

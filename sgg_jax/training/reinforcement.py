@@ -1,0 +1,80 @@
+"""VCTree's hybrid learning: after supervised training, the tree's scorer learns from recall."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import msgspec
+from jaxtyping import Array, Float
+
+from sgg_jax import devices
+from sgg_jax.data.batch import Batch
+from sgg_jax.models.building import Variables
+from sgg_jax.models.encoders.vctree import EXPLORE, SCORER
+from sgg_jax.models.interface import Outputs
+from sgg_jax.models.labelling import final_objects
+from sgg_jax.models.layers import AVERAGES
+from sgg_jax.models.rows import sum_by
+from sgg_jax.settings import Settings
+from sgg_jax.training.step import Scalars
+
+REWARD_DEPTH = 100
+
+
+def stage_settings(settings: Settings) -> Settings:
+    """A constant rate, and no weight decay, which would move the layers that are frozen."""
+    stage, replace = settings.reinforcement, msgspec.structs.replace
+    optimizer = replace(
+        settings.optimizer,
+        rate_per_image=stage.rate_per_image,
+        weight_decay=0.0,
+        warmup_steps=0,
+        schedule="milestones",
+        milestones=(),
+    )
+    return replace(settings, steps=stage.steps, batch_size=stage.batch_size, optimizer=optimizer)
+
+
+def recall(
+    outputs: Outputs, batch: Batch, given_labels: bool, depth: int = REWARD_DEPTH
+) -> Float[Array, " images"]:
+    """Each image's R@`depth`, as a fraction, among the batch's pairs."""
+    assert batch.recall_shares is not None
+    objects, images = (
+        final_objects(outputs.object_logits, batch, given_labels),
+        len(batch.object_start),
+    )
+    predicate_scores = outputs.predicate_scores[0, :, 1:]
+    scores = (
+        predicate_scores.max(axis=1)
+        * objects.scores[batch.subjects]
+        * objects.scores[batch.objects]
+    )
+    image = jnp.where(batch.pair_mask, batch.object_image[batch.subjects], images)
+    # Pairs lie image by image, so sorting leaves each image's pairs in its own rows.
+    order = jnp.lexsort((-scores, image))
+    listed = jnp.arange(len(order)) - jnp.searchsorted(image, image) < depth
+    right = objects.labels == batch.labels
+    gained = batch.recall_shares[jnp.arange(len(order)), predicate_scores.argmax(axis=1) + 1]
+    gained *= right[batch.subjects] & right[batch.objects]
+    return sum_by(gained[order] * listed, image, images)
+
+
+def objective(
+    model: Any, variables: Variables, batch: Batch, key: Array, *, rollouts: int
+) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
+    """The mean of (R_greedy − R_sampled) ln p(the sampled edge), over images and rollouts."""
+    frozen = jax.lax.stop_gradient(variables)
+    encoder = {**frozen["params"]["encoder"], SCORER: variables["params"]["encoder"][SCORER]}
+    learning = {**frozen, "params": {**frozen["params"], "encoder": encoder}}
+
+    def rollout(key: Array) -> tuple[Array, Array]:
+        outputs, sown = model.apply(learning, batch, rngs={EXPLORE: key}, mutable=EXPLORE)
+        [log_probability] = jax.tree.leaves(sown)
+        return recall(outputs, batch, model.given_labels), log_probability
+
+    greedy = recall(model.apply(frozen, batch), batch, model.given_labels)
+    sampled, log_probabilities = jax.vmap(rollout)(jax.random.split(key, rollouts))
+    losses = ((greedy - sampled) * log_probabilities).mean(axis=0)
+    share = devices.share_of_mean(losses, batch.object_count > 0)
+    return share, ({"reinforcement": share}, {AVERAGES: variables[AVERAGES]})

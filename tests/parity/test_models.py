@@ -1,0 +1,201 @@
+"""Every model against the PyTorch reference, through the product's own importer."""
+
+import functools
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from sgg_jax.data.batch import Item, pack
+from sgg_jax.data.packing import Shape
+from sgg_jax.data.pairs import Pairs
+from sgg_jax.data.scenes import Example, Features, Scene, pair_rows
+from sgg_jax.devices import Devices, total
+from sgg_jax.errors import SggError
+from sgg_jax.models.importing.predictor import import_predictor
+from sgg_jax.models.labelling import final_objects
+from sgg_jax.settings import Effect
+from sgg_jax.training.step import supervised
+
+GOLDEN = Path(os.environ.get("SGG_GOLDEN") or Path(__file__).parent / "golden")
+MODELS = GOLDEN / "models" if (GOLDEN / "models").is_dir() else GOLDEN
+# What each file's tensors do not say.
+FILES = {
+    "causal-motifs-sum": {"fusion": "sum"},
+    "causal-motifs-gate": {"fusion": "gate"},
+    "causal-motifs-dist": {"fusion": "dist"},
+    "causal-motifs-mfb": {"fusion": "mfb_gate"},
+    "causal-vctree-sum": {"fusion": "sum"},
+    "causal-vtranse-gate": {"fusion": "gate"},
+    "imp": {},
+    "motifs": {},
+    "transformer": {"heads": 2},
+    "vctree": {},
+}
+LOSSES = {
+    "predicate": "predicate",
+    "object": "object",
+    "binary_loss": "tree",
+    "auxiliary_ctx": "auxiliary_context",
+    "auxiliary_vis": "auxiliary_visual",
+    "auxiliary_frq": "auxiliary_frequency",
+}
+
+
+def assert_matches(actual, expected):
+    """Within 1e-4, absolute or relative."""
+    assert np.shape(actual) == np.shape(expected)
+    error = np.abs(np.asarray(actual) - expected) / np.maximum(np.abs(expected), 1)
+    assert error.max() <= 1e-4
+
+
+def under(tensors, prefix):
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+@functools.cache
+def golden(name):
+    return load_file(MODELS / f"{name}.safetensors")
+
+
+@functools.cache
+def items(task):
+    inputs = load_file(MODELS / "inputs.safetensors")
+    found = []
+    for index in sorted({int(key.split(".")[0]) for key in inputs}):
+        image = under(inputs, f"{index}.")
+        scene = Scene(index, *image["size"], image["boxes"], image["labels"], np.empty((0, 3), int))
+        union = image["union_features"][np.argsort(pair_rows(image["pairs"], len(scene.boxes)))]
+        per_class = image["boxes_per_class"] if task == "sgdet" else None
+        features = Features(image["roi_features"], union, image["detector_logits"], per_class)
+        found.append(
+            Item(index, Example(scene, features), Pairs(image["pairs"], image["predicates"]))
+        )
+    return found
+
+
+def packed(imported, items):
+    """All images as one batch, with padding of every kind."""
+    objects = sum(len(item.example.scene.boxes) for item in items)
+    pairs = sum(len(item.pairs.boxes) for item in items)
+    shape = Shape(len(items) + 1, objects + 3, pairs + 5, pairs + 2)
+    return pack([items], shape, imported.spec, imported.model.classes, np.float32)
+
+
+def load(name, task):
+    imported = import_predictor(under(golden(name), "state."), task=task, dropout=0, **FILES[name])
+    return imported, packed(imported, items(task))
+
+
+def on_one_device(function, variables, batch):
+    result = Devices(jax.devices()[:1]).map_shards(function)(variables, batch)
+    return jax.tree.map(lambda array: np.asarray(array)[0], result)
+
+
+def test_no_file_is_left_out():
+    assert {path.stem for path in MODELS.glob("*.safetensors")} == {*FILES, "inputs", "kern"}
+
+
+@pytest.mark.parametrize("task", ["predcls", "sgcls", "sgdet"])
+@pytest.mark.parametrize("name", FILES)
+def test_logits_under_every_effect_and_final_objects(name, task):
+    imported, batch = load(name, task)
+    effects = list(under(golden(name), f"{task}.0.predicate_logits."))
+    assert len(effects) == (4 if "causal" in name else 1)
+
+    def run(variables, batch):
+        outputs = {e: imported.model.apply(variables, batch, effect=Effect(e)) for e in effects}
+        logits = {e: (one.predicate_logits, one.object_logits) for e, one in outputs.items()}
+        return logits, final_objects(outputs["none"].object_logits, batch, task == "predcls")
+
+    logits, final = on_one_device(run, imported.variables, batch)
+    objects = pairs = slice(0, 0)
+    for index, (scene, _), chosen, _ in items(task):
+        objects = slice(objects.stop, objects.stop + len(scene.boxes))
+        pairs = slice(pairs.stop, pairs.stop + len(chosen.boxes))
+        expected = under(golden(name), f"{task}.{index}.")
+        for effect, (predicate_logits, object_logits) in logits.items():
+            assert_matches(predicate_logits[pairs], expected[f"predicate_logits.{effect}"])
+            if task != "predcls":
+                assert_matches(object_logits[objects], expected["object_logits"])
+        if task == "predcls":
+            assert final.labels[objects].tolist() == scene.labels.tolist()
+            continue
+        assert final.labels[objects].tolist() == expected["labels"].tolist()
+        assert_matches(final.scores[objects], expected["scores"])
+        assert_matches(final.boxes[objects], expected["boxes"])
+
+
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        (name, task)
+        for name in FILES
+        for task in ("predcls", "sgcls")
+        if "vctree" not in name or task == "predcls"  # VCTree's decoder samples its labels
+    ],
+)
+def test_losses_and_gradient(name, task):
+    imported, batch = load(name, task)
+
+    def run(variables, batch):
+        def loss(features):
+            changed = batch._replace(roi_features=features)
+            return supervised(imported.model, variables, changed, jax.random.key(0))
+
+        gradient, (shares, _) = jax.grad(loss, has_aux=True)(batch.roi_features)
+        return gradient, total(shares)
+
+    gradient, losses = on_one_device(run, imported.variables, batch)
+    expected = under(golden(name), f"{task}.train.loss.")
+    if task == "predcls" and "vtranse" not in name:
+        assert expected.pop("object") == 0
+    assert set(losses) == {LOSSES[key] for key in expected}
+    for key, value in expected.items():
+        assert_matches(losses[LOSSES[key]], value)
+
+    wanted = golden(name)[f"{task}.train.grad_roi_features"]
+    real, padding = np.split(gradient, [len(wanted)])
+    # Scaled, because an absolute 1e-4 would be loose for a gradient this small.
+    scale = min(np.abs(wanted).max(), 1)
+    assert_matches(real / scale, wanted / scale)
+    assert not padding.any()
+
+
+@pytest.mark.parametrize("task", ["predcls", "sgcls"])
+def test_kerns_two_graphs(task):
+    """The file starts after the input projections, so here they are the identity."""
+    file = golden("kern")
+    tensors = {name: file[name] for name in ("cooccurrence", "predicate_prior")}
+    for graph, short in (("object", "obj"), ("relation", "rel")):
+        for key, value in under(file, f"state.{graph}.").items():
+            tensors[f"ggnn_{short}_reason.ggnn_{short}.{key}"] = value
+    count, width = file["object_inputs"].shape
+    for layer in ("obj_reason.obj_proj", "rel_reason.obj_proj", "rel_reason.rel_proj"):
+        tensors |= {f"ggnn_{layer}.weight": np.eye(width), f"ggnn_{layer}.bias": np.zeros(width)}
+    imported = import_predictor(tensors, task=task)
+
+    scene = Scene(0, 9, 9, np.zeros((count, 4)), file["labels"], np.empty((0, 3), int))
+    unions = file["union_inputs"][np.argsort(pair_rows(file["pairs"], count))]
+    example = Example(scene, Features(file["object_inputs"], unions))
+    batch = packed(imported, [Item(0, example, Pairs(file["pairs"], 0))] * 2)
+    key, field = ("predicate_logits", 0) if task == "predcls" else ("object_logits", 2)
+    logits = on_one_device(lambda *a: imported.model.apply(*a)[field], imported.variables, batch)
+    assert_matches(logits[: 2 * len(file[key])], np.tile(file[key], (2, 1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("causal-motifs-sum", {"fusion": "gate"}, "lacks the weight 'ctx_gate_fc"),
+        ("causal-motifs-gate", {"fusion": "sum"}, "no use for the weights ctx_gate_fc.bias"),
+        ("causal-motifs-sum", {}, "the fusion must be given"),
+        ("inputs", {}, "of none of the models"),
+    ],
+)
+def test_weights_that_do_not_fit_are_an_error(name, settings, message):
+    with pytest.raises(SggError, match=message):
+        import_predictor(under(golden(name), "state."), task="sgcls", **settings)
