@@ -1,6 +1,6 @@
 """Times training, evaluation and the metrics at the paper's widths, on generated features.
 
-    python benchmarks/run.py [--quick] [--json OUT]
+    python benchmarks/run.py [--quick | WORKLOAD ...] [--json OUT]
 
 docs/performance.md describes each workload and has the current figures.
 """
@@ -34,6 +34,15 @@ from sgg_jax.training.step import build_step, initial_state
 
 Rate = tuple[str, float]
 _EVALUATION_BATCHES = 8
+_PUM = "dist_pum", "motifs_pum", "imp_pum", "rescagcn_pum", "kern_pum"
+_PLAIN = "dist", "motifs", "vctree", "transformer", "vtranse", "imp", "rescagcn", "kern"
+# For each workload: its config, changes to it, and its images a device, in eights.
+WORKLOADS: dict[str, tuple[str, dict[str, Any], int]] = {
+    **{name: (name, {}, 1) for name in (*_PLAIN, *_PUM)},
+    "dist/float32": ("dist", {"model.precision": "float32"}, 1),
+    "dist/sgcls": ("dist", {"task": "sgcls"}, 1),
+    "dist/64-images": ("dist", {}, 8),
+}
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -46,17 +55,15 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(seconds[1:])
 
 
-def model_rates(
-    name: str, overrides: dict[str, Any], box_counts: Sequence[int], repeats: int
-) -> Iterator[Rate]:
-    """Each device gets one image of each of `box_counts`."""
-    devices, memory = Devices(), io.BytesIO()
-    batch_counts = list(box_counts) * len(devices)
+def model_rates(name: str, repeats: int) -> Iterator[Rate]:
+    devices, memory, (config_name, overrides, eights) = Devices(), io.BytesIO(), WORKLOADS[name]
+    batch_counts = list(BOX_COUNTS) * eights * len(devices)
     splits = {"train": batch_counts, "test": batch_counts * _EVALUATION_BATCHES}
     write_random_store(memory, splits, directed=True)
     store = Store(memory, "generated")
-    config = overridden(load_config("dist"), {"batch_size": len(batch_counts), **overrides})
-    settings = settings_from(config)
+    # Every model trains on every pair of these images.
+    same_work = {"batch_size": len(batch_counts), "sampling.max_pairs": 1024}
+    settings = settings_from(overridden(load_config(config_name), same_work | overrides))
     model = build_model(settings, VOCABULARY)
     counted = count_statistics(store["train"].scenes(), VOCABULARY)
     state = devices.replicate(
@@ -72,9 +79,9 @@ def model_rates(
 
     yield f"train/{name}", len(batch_counts) / median_seconds(train, repeats)
 
-    predictor, test = Predictor(model, store.spec, Effect("tde"), devices), store["test"]
+    predictor, test = Predictor(model, store.spec, Effect(settings.effect), devices), store["test"]
 
-    def evaluate() -> object:
+    def evaluate(seeds: Sequence[int] | None = None) -> object:
         return evaluate_split(
             predictor,
             state.variables,
@@ -82,9 +89,13 @@ def model_rates(
             task=settings.task,
             model_vocabulary=VOCABULARY,
             batch_size=len(batch_counts),
+            seeds=seeds,
         )
 
     yield f"eval/{name}", len(test) / median_seconds(evaluate, max(repeats // 3, 1))
+    if settings.pum.enabled:
+        seconds = median_seconds(lambda: evaluate(range(10)), max(repeats // 3, 1))
+        yield f"eval/{name}/10-seeds", len(test) / seconds
 
 
 def metrics_rate(repeats: int) -> Rate:
@@ -101,27 +112,28 @@ def metrics_rate(repeats: int) -> Rate:
     return "metrics", len(predicted) / seconds
 
 
-def rates(quick: bool) -> Iterator[Rate]:
-    repeats = 9 if quick else 15
-    yield from model_rates("dist", {}, BOX_COUNTS, repeats)
-    yield metrics_rate(repeats)
-    if not quick:
-        yield from model_rates("dist/float32", {"model.precision": "float32"}, BOX_COUNTS, repeats)
-        yield from model_rates("dist/sgcls", {"task": "sgcls"}, BOX_COUNTS, repeats)
-        yield from model_rates("dist/64-images", {}, BOX_COUNTS * 8, 6)
+def rates(names: Sequence[str], repeats: int) -> Iterator[Rate]:
+    for name in names:
+        yield from [metrics_rate(repeats)] if name == "metrics" else model_rates(name, repeats)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only DIST in PredCls, and metrics")
     parser.add_argument("--json", type=Path, metavar="OUT")
+    parser.add_argument("--repeats", type=int, default=9, help="steps timed; the median counts")
+    every = [*WORKLOADS, "metrics"]
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(every))
     flags = parser.parse_args()
+    if unknown := set(flags.workloads).difference(every):
+        parser.error(f"unknown workload {unknown.pop()!r}; choose from {', '.join(every)}")
+    names = flags.workloads or (["dist", "metrics"] if flags.quick else every)
     tune_process()
     print(f"JAX {jax.__version__} on {Devices()}, in images a second")
     measured = {}
-    for name, rate in rates(flags.quick):
+    for name, rate in rates(names, flags.repeats):
         measured[name] = rate
-        print(f"{name:<24}{rate:>10,.1f}", flush=True)
+        print(f"{name:<28}{rate:>10,.1f}", flush=True)
     if flags.json:
         write_json(flags.json, {"devices": str(Devices()), "images_per_second": measured})
 

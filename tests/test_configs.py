@@ -115,7 +115,8 @@ def test_text_from_a_command_line_takes_the_keys_type():
 
 @pytest.mark.parametrize("fusion", ["gate", "two_input_dist", "mfh"])
 def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device, fusion):
-    changes = {"model.fusion": fusion} | ({} if fusion == "gate" else {"model.merge_dim": 16})
+    changes = {"model.fusion": fusion, "validation.effect": "none"}
+    changes |= {} if fusion == "gate" else {"model.merge_dim": 16}
     early, late = (
         sgg_jax.train(
             tiny_config(

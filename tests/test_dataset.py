@@ -82,7 +82,7 @@ def test_a_bad_scene_names_its_file_line_and_cause(tmp_path, change, message):
     [
         ("val.jsonl", LINE[:40].encode(), "val.jsonl:1: .*truncated"),
         ("val.jsonl", LINE.encode("cp1252"), "val.jsonl:1: .*not UTF-8"),
-        ("val.jsonl.gz", gzip.compress(LINE.encode())[:-20], "val.jsonl.gz:1: cut off"),
+        ("val.jsonl.gz", gzip.compress(LINE.encode(), mtime=0)[:-20], "val.jsonl.gz:1: cut off"),
         ("notes.txt", b"", "holds no train, val or test file"),
     ],
 )

@@ -168,7 +168,7 @@ def test_sgdet_without_detections_is_refused(store, tmp_path):
     [
         ({"scores": [0.5]}, r"d.jsonl:1: \d boxes but 1 scores"),
         ({"scores": [7.0]}, r"d.jsonl:1: .*<= 1.0"),
-        ({"boxes": [[9, 9, 2, 2]]}, "d.jsonl:1: box 0.*inverted"),
+        ({"boxes": [[9, 9, 2, 2]], "scores": [1]}, "d.jsonl:1: box 0.*inverted"),
         ({"boxes": [[0, 0, 9, 9]], "labels": ["yak"], "scores": [1]}, "d.jsonl:1: .*'yak'"),
         ({"image_id": "other"}, "none of the dataset's images"),
     ],

@@ -55,7 +55,7 @@ def test_the_loss_is_the_advantage_times_the_log_probability(store, batch):
     model, variables = new_model(tiny_config(store, name="vctree:small"))
     variables["params"]["logits"]["kernel"] *= 100  # so that the tree decides the predicates
     variables["params"]["encoder"]["scorer"]["prior"] *= 0.1
-    variables["averages"] = jax.tree.map(np.ones_like, variables["averages"])
+    variables["averages"] = jax.tree.map(lambda x: x + 0.1, variables["averages"])
     batch, key = jax.device_put(batch), jax.random.key(1)
 
     def loss(params):

@@ -73,12 +73,12 @@ def test_explored_edges_follow_the_softmax_and_report_their_probability():
     scores, draws = np.random.default_rng(3).random((ROWS, ROWS), np.float32), 20_000
     batch, rows = packed_scenes([1, 4, 2, 0], ROWS), range(1, 5)
 
-    def explore(key):
+    def explore(key, scores):
         tree = trees.spanning_trees(scores, batch, object_keys(key, batch))
         return tree, trees.log_probability(scores, tree, batch)
 
     keys = jax.random.split(jax.random.key(0), draws)
-    tree, logs = jax.device_get(jax.jit(jax.vmap(explore))(keys))
+    tree, logs = jax.device_get(jax.jit(jax.vmap(explore, (0, None)))(keys, scores))
     # Images with fewer than three objects have no choice.
     assert (tree.explored[:, [0, 2]] == NO_ROW).all() and not logs[:, [0, 2, 3]].any()
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -40,7 +41,7 @@ def weight(
 ) -> Array:
     if module.is_initializing() and not module.has_variable(RULES, name):
         module.put_variable(RULES, name, Recorded(rule))
-    return module.variable(collection, name, jax.numpy.zeros, shape).value
+    return jnp.asarray(module.variable(collection, name, jnp.zeros, shape).value)
 
 
 def constant(value: float) -> Rule:

@@ -126,7 +126,7 @@ def test_logits_under_every_effect_and_final_objects(name, task):
             continue
         assert final.labels[objects].tolist() == expected["labels"].tolist()
         assert_matches(final.scores[objects], expected["scores"])
-        assert_matches(final.boxes[objects], expected["boxes"])
+        assert_matches(final.boxes[objects], expected["boxes"] if task == "sgdet" else scene.boxes)
 
 
 @pytest.mark.parametrize(
