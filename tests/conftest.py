@@ -29,6 +29,12 @@ def one_device():
 
 
 @pytest.fixture(scope="session")
+def one_cpu():
+    """For training that must repeat bit for bit. A GPU adds up gradients in no fixed order."""
+    return Devices(jax.devices("cpu")[:1])
+
+
+@pytest.fixture(scope="session")
 def dataset(tmp_path_factory):
     sizes = {"train": 48, "val": 8, "test": 12}
     splits = {name: random_records(n, seed) for seed, (name, n) in enumerate(sizes.items())}
@@ -41,9 +47,9 @@ def store(dataset, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run(store, tmp_path_factory, one_device):
+def run(store, tmp_path_factory, one_cpu):
     """A small PredCls run, shared by the tests that only read it."""
-    return sgg_jax.train(tiny_config(store), tmp_path_factory.mktemp("run"), one_device)
+    return sgg_jax.train(tiny_config(store), tmp_path_factory.mktemp("run"), one_cpu)
 
 
 @pytest.fixture

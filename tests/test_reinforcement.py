@@ -79,7 +79,7 @@ def test_the_loss_is_the_advantage_times_the_log_probability(store, batch):
 
 
 def test_the_stage_starts_from_the_best_step_moves_only_the_scorer_and_resumes(
-    store, tmp_path, one_device, monkeypatch
+    store, tmp_path, one_cpu, monkeypatch
 ):
     seen = []
 
@@ -91,10 +91,10 @@ def test_the_stage_starts_from_the_best_step_moves_only_the_scorer_and_resumes(
     config = tiny_config(store, STAGE, "vctree_hl:small")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         after_step(patch, 24, lambda _: os.kill(os.getpid(), signal.SIGINT))
-        sgg_jax.train(config, tmp_path / "broken", one_device)
-    resumed, best = sgg_jax.train(config, tmp_path / "broken", one_device), seen[0]
+        sgg_jax.train(config, tmp_path / "broken", one_cpu)
+    resumed, best = sgg_jax.train(config, tmp_path / "broken", one_cpu), seen[0]
     seen.clear()
-    whole = sgg_jax.train(config, tmp_path / "whole", one_device)
+    whole = sgg_jax.train(config, tmp_path / "whole", one_cpu)
     assert whole.step == resumed.step == 30
     assert_trees_close(resumed.variables, whole.variables)
 

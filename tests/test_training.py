@@ -91,13 +91,13 @@ def test_plateaus_lower_the_rate_then_stop_and_the_best_step_is_kept(
 
 
 def test_an_interrupted_run_saves_and_resumes_bit_for_bit(
-    run, store, tmp_path, one_device, monkeypatch
+    run, store, tmp_path, one_cpu, monkeypatch
 ):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         after_step(patch, 7, lambda _: os.kill(os.getpid(), signal.SIGINT))
-        sgg_jax.train(tiny_config(store), tmp_path, one_device)
+        sgg_jax.train(tiny_config(store), tmp_path, one_cpu)
     assert saved_steps(tmp_path) == [7]
-    resumed = sgg_jax.train(tiny_config(store), tmp_path, one_device)
+    resumed = sgg_jax.train(tiny_config(store), tmp_path, one_cpu)
     assert resumed.step == run.step > 7
     assert_trees_close(resumed.variables, run.variables)
 

@@ -65,10 +65,9 @@ def orthogonal_gates(width: int, inputs: int) -> Rule:
     def rule(sources: Sources, shape: tuple[int, ...]) -> np.ndarray:
         rows = min(shape[0], inputs)
         blocks = shape[0] // rows, shape[1] // width
-        q, r = np.linalg.qr(
-            sources.random.normal(size=(*blocks, max(rows, width), min(rows, width)))
-        )
-        q *= np.sign(r.diagonal(axis1=2, axis2=3))[:, :, None]
+        tall = sources.random.normal(size=(*blocks, max(rows, width), min(rows, width)))
+        # The Q of its QR decomposition, by a few large products.
+        q = tall @ np.linalg.inv(np.linalg.cholesky(tall.mT @ tall, upper=True))
         q *= (max(rows, width) / max(inputs, width)) ** 0.5
         return q.transpose((0, 2, 1, 3) if rows >= width else (0, 3, 1, 2)).reshape(shape)
 
