@@ -70,9 +70,22 @@ SMALL: Changes = {
     "validation.every": 500,
 }
 _SHORT: Changes = {"steps": 3000, "model.pair_dim": 128}
+# Gated graphs have small gradients, which a large ε and weight decay would drown.
+_GENTLE: Changes = {
+    "optimizer.rate_per_image": 1e-4,
+    "optimizer.epsilon": 1e-7,
+    "optimizer.weight_decay": 0.03,
+}
 SMALL_BY_ENCODER: dict[str, Changes] = {
     **dict.fromkeys(PUBLISHED, _SHORT),
-    "kern": {**_SHORT, "model.hidden_dim": 16},
+    "imp": {**_GENTLE, "steps": 6000, "model.hidden_dim": 128, "model.rounds": 2},
+    "kern": {
+        **_GENTLE,
+        "steps": 2000,
+        "model.hidden_dim": 16,
+        "model.rounds": 2,
+        "model.count_smoothing": 30.0,
+    },
 }
 
 
