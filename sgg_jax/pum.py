@@ -17,8 +17,7 @@ import optax
 from jaxtyping import Array, Float, Int, Key
 
 Keys = Key[Array, ""] | Key[Array, " pairs"]
-# Maps samples to logits or to probabilities, and keeps their leading axis.
-Classifier = Callable[[Array], Float[Array, "samples pairs predicates"]]
+Classifier = Callable[[Array], Float[Array, "pairs predicates"]]  # of one sample
 
 # Added to each variance, as a share of it, so that a singular covariance can be factorised.
 _JITTER = 1e-4
@@ -59,9 +58,23 @@ def sample(
     >>> sample(jax.random.key(0), narrow, 2).tolist()
     [[[1.0, 2.0]], [[1.0, 2.0]]]
     """
+    return jax.vmap(gaussian.at)(_noise(key, gaussian, samples))
+
+
+def _noise(
+    key: Keys, gaussian: Gaussian | Projected, samples: int
+) -> Float[Array, "samples pairs _"]:
     keys = key if key.ndim else jax.random.split(key, gaussian.mean.shape[-2])
-    noise = jax.vmap(lambda key: jax.random.normal(key, (samples, gaussian.noise_width())))(keys)
-    return jax.vmap(gaussian.at, in_axes=1)(noise)
+    shape = samples, gaussian.noise_width()
+    return jax.vmap(lambda key: jax.random.normal(key, shape), out_axes=1)(keys)
+
+
+def _mean_of(function: Callable[[Array], Array], rows: Array) -> Array:
+    """One row at a time, which needs less memory, and on a CPU is quicker than a sum after."""
+    zeros = jnp.zeros_like(jax.eval_shape(function, rows[0]))
+    return jax.lax.scan(lambda total, row: (total + function(row), None), zeros, rows)[0] / len(
+        rows
+    )
 
 
 def entropy(gaussian: Gaussian) -> Float[Array, "*versions pairs"]:
@@ -90,12 +103,16 @@ def uncertainty_aware_loss(
 
     The keywords are N, λ, α and γ.
     """
-    logits = logits_of(jnp.concatenate([gaussian.mean[None], sample(key, gaussian, samples)]))
-    targets = jnp.broadcast_to(predicates, logits.shape[:-1])
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+
+    def cross_entropy(z: Array) -> Array:
+        return optax.softmax_cross_entropy_with_integer_labels(logits_of(z), predicates)
+
+    sampled = _mean_of(
+        lambda noise: cross_entropy(gaussian.at(noise)), _noise(key, gaussian, samples)
+    )
     return (
-        (1 - sample_weight) * losses[0]
-        + sample_weight * losses[1:].mean(axis=0)
+        (1 - sample_weight) * cross_entropy(gaussian.mean)
+        + sample_weight * sampled
         + entropy_weight * jax.nn.relu(entropy_floor - entropy(gaussian))
     )
 
@@ -104,7 +121,7 @@ def predict(
     key: Keys, gaussian: Gaussian | Projected, probabilities_of: Classifier, samples: int = 8
 ) -> Float[Array, "pairs predicates"]:
     """K-sample inference (Eq. 9): the mean of the probabilities of K samples."""
-    return probabilities_of(sample(key, gaussian, samples)).mean(axis=0)
+    return _mean_of(probabilities_of, sample(key, gaussian, samples))
 
 
 def project(

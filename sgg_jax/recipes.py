@@ -54,7 +54,6 @@ SMALL: Changes = {
     "batch_size": 32,
     "model.hidden_dim": 64,
     "model.pair_dim": 256,
-    "model.embed_dim": 64,
     "model.heads": 4,
     "model.object_layers": 1,
     "model.edge_layers": 1,

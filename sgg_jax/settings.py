@@ -18,7 +18,6 @@ EffectKind = Literal["none", "tde", "nie", "te"]
 Baseline = Literal["average", "zeros"]
 Subtract = Literal["logits", "probabilities"]
 
-DEFAULT_EMBED_DIM = 200
 PAPER_ENTROPY_FLOOR = 200.0
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -38,7 +37,7 @@ class ModelSettings(_Section, frozen=True):
     fusion: str = "sum"
     hidden_dim: Positive = 512
     pair_dim: Positive = 4096
-    embed_dim: Positive | None = None  # the word vectors' width, or DEFAULT_EMBED_DIM
+    embed_dim: Positive | None = None  # set to the word vectors' width, where there are any
     word_vectors: str | None = None
     label_embeddings: bool | None = None  # on for layout features, unless given
     dropout: Fraction | None = None  # the encoder's published rate, unless given
@@ -55,6 +54,9 @@ class ModelSettings(_Section, frozen=True):
     count_smoothing: Amount = 0.0
     auxiliary_weight: Amount = 1.0
     precision: Literal["bfloat16", "float32"] = "bfloat16"
+
+    def embed_width(self) -> int:
+        return self.embed_dim or min(200, self.hidden_dim)
 
     def head_width(self) -> int:
         return self.head_dim or self.hidden_dim // self.heads

@@ -21,7 +21,6 @@ def test_rescagcn_against_its_equations(store):
     config = tiny_config(
         store, {"task": "sgcls", "model.label_embeddings": False}, "rescagcn:small"
     )
-    config.model.embed_dim = None
     model, variables = new_model(config)
     random = np.random.default_rng(0)
     variables = jax.tree.map(lambda x: np.float32(x + random.normal(0, 0.1, x.shape)), variables)

@@ -126,8 +126,8 @@ class RelationModel(nn.Module):
             kernel = jnp.hstack([layer.rounded_kernel() for layer in layers])
             source, finish = pum.project(joint, kernel, jnp.stack(projected)), lambda x: x
 
-        def probabilities_of(samples: Array) -> Array:
-            return jax.vmap(lambda sample: decide(list(sample))[1])(finish(samples))
+        def probabilities_of(sample: Array) -> Array:
+            return decide(list(finish(sample)))[1]
 
         def predict(seed: Array) -> Logits:
             keys = pair_keys(jax.random.key(seed), batch)
@@ -147,7 +147,7 @@ class RelationModel(nn.Module):
         losses = pum.uncertainty_aware_loss(
             pair_keys(self.make_rng("dropout"), batch),
             gaussian,
-            lambda samples: jax.vmap(lambda sample: decide([sample])[0])(project(samples)),
+            lambda sample: decide([project(sample)])[0],
             batch.predicates,
             samples=self.pum_settings.training_samples,
             sample_weight=self.pum_settings.sample_weight,

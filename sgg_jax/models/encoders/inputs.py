@@ -12,14 +12,14 @@ from sgg_jax.models.interface import Part
 from sgg_jax.models.layers import GEOMETRY, BatchNorm, Dense, RunningAverage
 from sgg_jax.models.matmul import matmul
 from sgg_jax.models.weights import label_embeddings, weight
-from sgg_jax.settings import DEFAULT_EMBED_DIM, Effect
+from sgg_jax.settings import Effect
 
 Parts = Sequence[Float[Array, "#objects _"]]  # the pieces of a concatenated input
 EMBEDDING_SETTINGS = {"embed_dim", "word_vectors"}
 
 
 def embedding_table(part: Part, name: str, extra_rows: int = 0) -> Float[Array, "rows embed_dim"]:
-    shape = part.classes + extra_rows, part.settings.embed_dim or DEFAULT_EMBED_DIM
+    shape = part.classes + extra_rows, part.settings.embed_width()
     return weight(part, f"{name}_embedding", shape, label_embeddings)
 
 
