@@ -85,7 +85,8 @@ def test_no_sample_and_no_hinge_is_training_on_the_mean_alone(store):
 
 @pytest.mark.parametrize(
     ("name", "floor"),
-    [("dist_pum", 200), ("kern_pum", 200), ("rescagcn_pum", 200), ("imp_pum:small", 200 * 128 / 512),
+    [("dist_pum", 200), ("kern_pum", 200), ("rescagcn_pum", 200),
+     ("imp_pum:small", 200 * 128 / 512),
      ("dist_pum:small", 200 * 256 / 4096), ("kern_pum:small", 200 * 16 / 512)],
 )  # fmt: skip
 def test_the_entropy_floor_scales_with_the_width(run, name, floor):

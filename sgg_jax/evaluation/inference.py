@@ -22,7 +22,7 @@ from sgg_jax.models.layers import with_rounded_kernels
 from sgg_jax.settings import Effect
 
 _IMAGES_PER_DEVICE = 64
-_FEATURES_PER_DEVICE = 1 << 26  # numbers in the pairs' features, which set the memory needed
+_NUMBERS_PER_DEVICE = 1 << 26  # in the widest array of a batch, which sets the memory needed
 
 # One reading for each seed, or only one where the model is deterministic.
 Readings = list[Reading]
@@ -101,7 +101,7 @@ class Predictor:
 
     def _images_that_fit(self, object_counts: Int[np.ndarray, " scenes"]) -> int:
         pairs = max(union_count(object_counts, directed=True).mean(), 1)
-        fit = _FEATURES_PER_DEVICE / (pairs * self._model.pair_width())
+        fit = _NUMBERS_PER_DEVICE / (pairs * self._model.numbers_per_pair())
         return int(np.clip(fit, 1, _IMAGES_PER_DEVICE))
 
 

@@ -20,8 +20,9 @@ Seeds = UInt32[Array, " seeds"]
 # From each version's projected features to the logits and the scores.
 Decide = Callable[[Sequence[Float[Array, "pairs outputs"]]], tuple[Logits, Logits]]
 
-# Sampling the classifier's outputs pays once the features are this many times wider.
-_PROJECT_ABOVE = 4
+# Sampling the classifier's outputs pays once the features are this many times wider, and
+# until the outputs are so many that their covariance costs more than the samples.
+_PROJECT_ABOVE, _MOST_PROJECTED = 4, 256
 
 
 def cross_entropy(
@@ -70,6 +71,12 @@ class RelationModel(nn.Module):
     def width_ratio(self) -> float:
         """That width as a share of the published model's."""
         raise NotImplementedError
+
+    @nn.nowrap
+    def numbers_per_pair(self) -> int:
+        """Roughly the widest array of an evaluation. A covariance is about eight samples' worth."""
+        copies = max(self.pum_settings.samples, 8) if self.pum_settings.enabled else 1
+        return copies * self.pair_width()
 
     @nn.nowrap
     def entropy_floor(self) -> float:
@@ -122,7 +129,8 @@ class RelationModel(nn.Module):
         joint = pum.Gaussian(*map(jnp.stack, zip(*gaussians, strict=True)))
         source: pum.Gaussian | pum.Projected = joint
         finish: Callable[[Array], Array] = project
-        if joint.noise_width() >= _PROJECT_ABOVE * len(versions) * projected[0].shape[1]:
+        count = len(versions) * projected[0].shape[1]
+        if count <= _MOST_PROJECTED and joint.noise_width() >= _PROJECT_ABOVE * count:
             kernel = jnp.hstack([layer.rounded_kernel() for layer in layers])
             source, finish = pum.project(joint, kernel, jnp.stack(projected)), lambda x: x
 

@@ -52,7 +52,7 @@ class FrequencyModel(Part):
     """FREQ: P(predicate | the two labels), with the detector's labels where none are given."""
 
     @nn.nowrap
-    def pair_width(self) -> int:
+    def numbers_per_pair(self) -> int:
         return self.predicates
 
     @nn.compact
