@@ -80,10 +80,12 @@ SMALL_BY_ENCODER: dict[str, Changes] = {
     "imp": {**_GENTLE, "steps": 6000, "model.hidden_dim": 128, "model.rounds": 2},
     "kern": {
         **_GENTLE,
-        "steps": 2000,
+        "steps": 4000,
         "model.hidden_dim": 16,
-        "model.rounds": 2,
-        "model.count_smoothing": 30.0,
+        "model.rounds": 1,
+        "model.count_pairs": "all",
+        "model.count_smoothing": 100.0,
+        "pum.training_samples": 2,  # the same loss in expectation; eight would triple the time
     },
 }
 

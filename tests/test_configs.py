@@ -29,7 +29,7 @@ def test_every_shipped_config_is_valid(name, preset):
         assert (settings.model.encoder, settings.effect) == (base, "none")
     twin = flattened(settings_from(sgg_jax.load_config(f"{base}:{preset}")))
     differences = {key for key, value in flattened(settings).items() if value != twin[key]}
-    assert all(key.startswith(("pum.enabled", "reinforcement.")) for key in differences)
+    assert all(key.startswith(("pum.", "reinforcement.")) for key in differences)
 
 
 def test_no_preset_means_the_papers_settings():
@@ -121,14 +121,14 @@ def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device,
         sgg_jax.train(
             tiny_config(
                 store,
-                {**changes, "steps": steps, "validation.every": 99, "optimizer.weight_decay": 0},
+                {**changes, "steps": steps, "validation.every": 999, "optimizer.weight_decay": 0},
             ),
             tmp_path,
             one_device,
         )
-        for steps in (1, 40)
+        for steps in (1, 200)
     )
-    assert (early.step, late.step) == (1, 40)
+    assert (early.step, late.step) == (1, 200)
     assert all(
         jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), early.params, late.params))
     )

@@ -105,12 +105,13 @@ def test_kerns_statistics_against_plain_counting(store):
     for a, b in np.ndindex(6, 6):
         having = [labels for labels in scenes if a in labels]
         expected[a, b] = sum(labels.count(b) > (a == b) for labels in having) / max(len(having), 1)
-    _, variables = new_model(tiny_config(store, {"task": "sgcls"}, "kern:small"))
+    config = tiny_config(store, {"task": "sgcls"}, "kern:small")
+    _, variables = new_model(config)
     np.testing.assert_allclose(
         variables["averages"]["encoder"]["cooccurrence"], expected, rtol=1e-6
     )
-    counted = count_statistics(opened["train"].scenes(), opened.vocabulary)
-    smoothing = settings_from(tiny_config(store)).model.count_smoothing
+    counted = count_statistics(opened["train"].scenes(), opened.vocabulary, overlapping_only=False)
+    smoothing = settings_from(config).model.count_smoothing
     np.testing.assert_array_equal(
         variables["averages"]["head"]["prior"], counted.probabilities(smoothing)
     )
