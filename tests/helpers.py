@@ -79,7 +79,8 @@ def new_model(config):
     settings = settings_from(config)
     store = open_store(settings.data)
     model = build_model(with_label_embeddings(settings, store.spec), store.vocabulary)
-    statistics = count_statistics(store["train"].scenes(), store.vocabulary)
+    overlapping = settings.model.count_pairs == "overlapping"
+    statistics = count_statistics(store["train"].scenes(), store.vocabulary, overlapping)
     return model, initial_variables(model, store.spec, statistics, seed=0)
 
 

@@ -132,10 +132,9 @@ def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device,
     assert all(
         jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), early.params, late.params))
     )
-    assert (
-        late.evaluate(effect="none").metrics["R@100"]
-        > early.evaluate(effect="none").metrics["R@100"]
-    )
+    # On the training scenes, as so few are soon overfitted.
+    before, after = (run.evaluate("train", effect="none").metrics["R@100"] for run in (early, late))
+    assert after > before + 10
 
 
 def test_a_config_file_can_define_its_own_fusion(store, tmp_path, command):
