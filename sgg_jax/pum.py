@@ -8,6 +8,7 @@ counterfactual pass of an effect. All versions share their noise.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -151,5 +152,9 @@ def project(
         [[blocks[max(a, b), min(a, b)] for b in range(versions)] for a in range(versions)]
     )
     jitter = (_JITTER * covariance + 1e-30) * jnp.eye(versions * outputs)
-    root = jnp.linalg.cholesky(covariance + jitter, symmetrize_input=False)
+    factorise = partial(jnp.linalg.cholesky, symmetrize_input=False)
+    # On a CPU, a large batch waits for a thread pool that other devices may have filled, for ever.
+    root = jax.lax.platform_dependent(
+        covariance + jitter, cpu=partial(jax.lax.map, factorise), default=factorise
+    )
     return Projected(projected_mean, root.reshape(pairs, versions, outputs, -1).cumsum(axis=1))

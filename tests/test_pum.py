@@ -116,6 +116,13 @@ def test_the_projected_gaussian_has_the_covariance_of_projected_samples(versions
     np.testing.assert_allclose(drawn.mean(axis=0), gaussian.mean @ kernel, atol=0.3)
 
 
+def test_many_pairs_are_projected_on_all_devices_at_once():
+    gaussian, kernel = random_gaussian(0, 8, 1, 4000, 32), np.eye(32, dtype=np.float32)
+    roots = jax.pmap(lambda one: pum.project(one, kernel, one.mean).root, backend="cpu")(gaussian)
+    deviations = np.asarray(roots)[:, :, 0].diagonal(axis1=-2, axis2=-1)
+    np.testing.assert_allclose(deviations, np.exp(gaussian.log_variance[:, 0] / 2), rtol=1e-3)
+
+
 def test_two_equal_versions_give_equal_samples_so_their_effect_is_zero():
     twice = jax.tree.map(lambda x: np.stack([x, x]), random_gaussian(0, 3, 40))
     kernel = np.random.default_rng(1).normal(size=(40, 3)).astype(np.float32)
