@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import sgg_jax
+from sgg_jax.errors import SggError
 from sgg_jax.files import write_json
 from sgg_jax.settings import Baseline, EffectKind, Subtract, Task
 
@@ -57,17 +58,23 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         parser.error("--predictions needs --annotations and --task")
     if flags.batch_size is not None and flags.batch_size < 1:
         parser.error("--batch-size must be at least 1")
-    inputs = flags.predictions, flags.annotations, flags.vocabulary, flags.zero_shot, flags.data
-    taken = {Path(path).resolve(): "an input" for path in inputs if path}
-    for output in filter(None, (flags.json, flags.save_predictions, flags.save_uncertainty)):
-        if use := taken.get(Path(output).resolve()):
-            parser.error(f"{output} is also {use}, and would be overwritten")
-        taken[Path(output).resolve()] = "another output"
     _report(*(_score_run(flags) if is_run else _score_file(flags)), flags)
 
 
+def _check_outputs(flags: Namespace, *inputs: str | Path | None) -> None:
+    taken = {Path(path).resolve(): "an input" for path in (*inputs, flags.zero_shot) if path}
+    for output in filter(None, (flags.json, flags.save_predictions, flags.save_uncertainty)):
+        if use := taken.get(Path(output).resolve()):
+            raise SggError(f"{output} is also {use}, and would be overwritten")
+        taken[Path(output).resolve()] = "another output"
+
+
 def _score_run(flags: Namespace) -> _Scored:
+    from sgg_jax.data.store import store_file
+
     run = sgg_jax.load_run(flags.workdir, flags.fusion)
+    stores = filter(None, (run.config.data, flags.data))
+    _check_outputs(flags, *(store_file(Path(store).expanduser()) for store in stores))
     effect = run.effect(flags.effect, flags.effect_baseline, flags.effect_subtract)
     split = flags.split or "test"
     evaluation = run.evaluate(
@@ -95,6 +102,7 @@ def _score_run(flags: Namespace) -> _Scored:
 
 
 def _score_file(flags: Namespace) -> _Scored:
+    _check_outputs(flags, flags.predictions, flags.annotations, flags.vocabulary)
     evaluation = sgg_jax.evaluate_predictions(
         flags.predictions, flags.annotations, flags.task, flags.vocabulary, flags.zero_shot
     )
