@@ -21,22 +21,22 @@ from sgg_jax.settings import Settings, checked, flattened
 PRESETS = "paper", "small", "demo"
 
 
-def _defaults() -> ConfigDict:
+def _defaults(preset: str | None) -> ConfigDict:
+    if preset and preset not in PRESETS:
+        raise SggError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
+    settings = Settings(data=demo.NAME) if preset == "demo" else Settings()
     # Types are checked by `settings_from`, so that a fusion can be a name or a function.
-    return ConfigDict(msgspec.to_builtins(Settings()), type_safe=False).lock()
+    return ConfigDict(msgspec.to_builtins(settings), type_safe=False).lock()
 
 
 def _config(preset: str | None, model: Changes, published: Changes, small: Changes) -> ConfigDict:
     """A locked config, in which a mistyped key is an error."""
-    if preset and preset not in PRESETS:
-        raise SggError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
     if preset in (None, "", "paper"):
-        return overridden(_defaults(), model | published)
-    changes = (
-        recipes.SMALL | small | ({**recipes.DEMO, "data": demo.NAME} if preset == "demo" else {})
-    )
-    ignored = dict(ignored_settings(settings_from(overridden(_defaults(), changes | model))))
-    return overridden(_defaults(), {k: v for k, v in changes.items() if k not in ignored} | model)
+        return overridden(_defaults(preset), model | published)
+    changes = recipes.SMALL | small | (recipes.DEMO if preset == "demo" else {})
+    ignored = dict(ignored_settings(settings_from(overridden(_defaults(preset), changes | model))))
+    kept = {key: value for key, value in changes.items() if key not in ignored}
+    return overridden(_defaults(preset), kept | model)
 
 
 def fusion_config(fusion: Any, preset: str | None = None, pum: bool = False) -> ConfigDict:
@@ -59,8 +59,7 @@ def encoder_config(
 
 def frequency_config(preset: str | None = None) -> ConfigDict:
     """FREQ, which has no widths and no schedule; a preset chooses only its data."""
-    data = fusion_config("sum", preset).data
-    return overridden(_defaults(), {"model.head": "frequency", "data": data})
+    return overridden(_defaults(preset), {"model.head": "frequency"})
 
 
 def overridden(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:

@@ -3,7 +3,7 @@
 import gzip
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -53,6 +53,8 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
 def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
     """Yields `FILE:LINE` and the record on each line."""
     for place, line in read_lines(path):
+        if "}\r{" in line:
+            raise SggError(f"{place}: lines end in CR alone; save the file with LF or CRLF")
         with located(place):
             record = _decode(line, kind)
         yield place, record
@@ -62,6 +64,16 @@ def read_json(path: Path, kind: type[T]) -> T:
     text = "".join(line for _, line in read_lines(path))
     with located(path):
         return _decode(text, kind)
+
+
+def check_outputs(
+    outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | None]
+) -> None:
+    taken = {Path(path).resolve(): "an input" for path in inputs if path}
+    for output in filter(None, outputs):
+        if use := taken.get(Path(output).resolve()):
+            raise SggError(f"{output} is also {use}, and would be overwritten")
+        taken[Path(output).resolve()] = "another output"
 
 
 @contextmanager

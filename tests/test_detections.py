@@ -124,7 +124,7 @@ def test_a_store_holds_both_views_and_the_detections_hold_no_annotation(
 ):
     both, plain = open_store(detected_store), open_store(store)
     np.testing.assert_equal(tuple(both["val"][3].features), tuple(plain["val"][3].features))
-    missing, (seen, features) = (both.split("train", detections=True)[i] for i in (0, 1))
+    missing, (seen, features) = (open_store(detected_store, True)["train"][i] for i in (0, 1))
     assert len(missing.scene.boxes) == len(missing.features.roi) == 0
     assert seen.boxes.tolist() == features.boxes_per_class[:, 0].tolist() == lines[1]["boxes"]
     assert not seen.labels.any() and not len(seen.relations)

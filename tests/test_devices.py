@@ -44,8 +44,9 @@ def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
         for r in train + test
     ]  # fmt: skip
     file = write_lines(tmp_path / "detections.jsonl", detections)
-    store = open_store(sgg_jax.extract_store(tmp_path, "layout", tmp_path, detections=file))
-    train, test = (store.split(split, task == "sgdet") for split in ("train", "test"))
+    path = sgg_jax.extract_store(tmp_path, "layout", tmp_path, detections=file)
+    store = open_store(path, task == "sgdet")
+    train, test = store["train"], store["test"]
     changes = {
         "task": task, "batch_size": batch_size, "optimizer.name": "sgd", "sampling.max_pairs": 16,
         "optimizer.rate_per_image": 0.2 / batch_size, "optimizer.warmup_steps": 0, "steps": 3,

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import sgg_jax
-from sgg_jax.errors import SggError
-from sgg_jax.files import write_json
+from sgg_jax.files import check_outputs, write_json
 from sgg_jax.settings import Baseline, EffectKind, Subtract, Task
 
 if TYPE_CHECKING:
@@ -62,11 +61,8 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
 
 
 def _check_outputs(flags: Namespace, *inputs: str | Path | None) -> None:
-    taken = {Path(path).resolve(): "an input" for path in (*inputs, flags.zero_shot) if path}
-    for output in filter(None, (flags.json, flags.save_predictions, flags.save_uncertainty)):
-        if use := taken.get(Path(output).resolve()):
-            raise SggError(f"{output} is also {use}, and would be overwritten")
-        taken[Path(output).resolve()] = "another output"
+    outputs = flags.json, flags.save_predictions, flags.save_uncertainty
+    check_outputs(outputs, (*inputs, flags.zero_shot))
 
 
 def _score_run(flags: Namespace) -> _Scored:
@@ -87,12 +83,6 @@ def _score_run(flags: Namespace) -> _Scored:
         save_predictions=flags.save_predictions,
         save_uncertainty=flags.save_uncertainty,
     )
-    if (
-        effect.kind == "nie"
-        and run.config.task == "predcls"
-        and run.config.model.encoder != "vtranse"
-    ):
-        _log.warning("NIE is zero when labels are given, so every predicate ties")
     return evaluation, {
         "task": run.config.task,
         "split": split,

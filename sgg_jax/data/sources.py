@@ -11,7 +11,7 @@ from sgg_jax.errors import SggError
 def open_store(source: str | Path, detections: bool = False) -> Store:
     """Opens the store at a path, or draws the demo's scenes for the name `:demo`.
 
-    The demo's detections are drawn only if they are asked for.
+    With `detections`, its examples have the detector's boxes.
     """
     if str(source) == demo.NAME:
         memory = io.BytesIO()
@@ -23,7 +23,7 @@ def open_store(source: str | Path, detections: bool = False) -> Store:
             extract,
             demo.detect(dataset, extract) if detections else None,
         )
-        return Store(memory, demo.NAME)
+        return Store(memory, demo.NAME, detections)
     path = store_file(Path(source).expanduser())
     if not path.exists():
         raise SggError(
@@ -31,4 +31,4 @@ def open_store(source: str | Path, detections: bool = False) -> Store:
             f"--dataset DATASET --extractor layout --out {source}`, or try the demo, which "
             "needs no data: `python train.py --config configs/dist.py:demo`"
         )
-    return Store(path, str(path.resolve()))
+    return Store(path, str(path.resolve()), detections)

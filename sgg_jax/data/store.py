@@ -207,8 +207,9 @@ _ID_DECODER = msgspec.json.Decoder(ImageId)
 class Store:
     """An open feature store: `store["test"][0]` is the first example of the test split."""
 
-    def __init__(self, source: Path | IO[bytes], name: str) -> None:
-        self.name = name
+    def __init__(self, source: Path | IO[bytes], name: str, detections: bool = False) -> None:
+        """With `detections`, a split's examples have the detector's boxes."""
+        self.name, self._detections = name, detections
         try:
             self._file = h5py.File(source, "r")
         except OSError as error:
@@ -227,16 +228,13 @@ class Store:
         self.splits: tuple[str, ...] = tuple(self._file)
 
     def __getitem__(self, split: str) -> Split:
-        return self.split(split)
-
-    def split(self, split: str, detections: bool = False) -> Split:
         if split not in self.splits:
             raise SggError(f"{self.name}: has no {split!r} split, only {', '.join(self.splits)}")
-        if detections and _DETECTIONS not in self._file[split]:
+        if self._detections and _DETECTIONS not in self._file[split]:
             raise SggError(
                 f"{self.name}: SGDet needs stored detections; give extract.py --detections FILE"
             )
-        return Split(split, self._file[split], self.spec, self.vocabulary, detections)
+        return Split(split, self._file[split], self.spec, self.vocabulary, self._detections)
 
     def __enter__(self) -> Self:
         return self

@@ -15,6 +15,7 @@ from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Examples, FeatureSpec, union_count
 from sgg_jax.devices import Devices
+from sgg_jax.errors import SggError
 from sgg_jax.evaluation.readings import Reading
 from sgg_jax.models.building import Variables
 from sgg_jax.models.labelling import Objects, final_objects
@@ -119,11 +120,11 @@ def _unpacked(shards: Sequence[Sequence[Item]], packed: _Packed) -> Iterator[tup
             objects = slice(objects.stop, objects.stop + len(scene.boxes))
             pairs = slice(pairs.stop, pairs.stop + len(item.pairs.boxes))
             labels, confidence, boxes = (array[objects] for array in found)
+            if not (np.isfinite(scores[:, pairs]).all() and np.isfinite(confidence).all()):
+                raise SggError(f"image {scene.image_id!r}: the model's scores are not finite")
             spread = None if entropy is None else entropy[pairs]
             readings = [
                 Reading(scene.image_id, labels, confidence, boxes, of_seed[pairs], spread)
                 for of_seed in scores
             ]
-            for reading in readings:
-                reading.check_finite()
             yield item.scene_index, readings

@@ -8,7 +8,6 @@ from jaxtyping import Float, Int
 
 from sgg_jax.data.scenes import ImageId, ordered_pairs, scene_seed
 from sgg_jax.data.vocabulary import Vocabulary
-from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.metrics import KS
 
@@ -29,9 +28,10 @@ class Reading(NamedTuple):
         pair_scores = self.object_scores[ordered_pairs(len(self.labels))].prod(axis=1)
         return pair_scores[:, None] * self.predicate_scores[:, 1:]
 
-    def check_finite(self) -> None:
-        if not (np.isfinite(self.predicate_scores).all() and np.isfinite(self.object_scores).all()):
-            raise SggError(f"image {self.image_id!r}: the model's scores are not finite")
+
+def for_each_seed(readings: list[Reading], seeds: Sequence[int]) -> list[Reading]:
+    """A deterministic model's one reading stands for every seed."""
+    return readings * (len(seeds) // len(readings))
 
 
 def to_graph(reading: Reading, depth: int = max(KS)) -> Graph:

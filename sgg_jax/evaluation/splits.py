@@ -14,7 +14,7 @@ from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
-from sgg_jax.evaluation.readings import softmax_draws, to_graph, uncertainty_record
+from sgg_jax.evaluation.readings import for_each_seed, softmax_draws, to_graph, uncertainty_record
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.models.building import Variables
@@ -57,8 +57,7 @@ def evaluate_split(
             if save_to is not None:
                 save_to.write(graphs[0].line(classes))
             if save_uncertainty_to is not None:
-                each = readings * (len(seeds or [0]) // len(readings))
-                record = uncertainty_record(each, model_vocabulary)
+                record = uncertainty_record(for_each_seed(readings, seeds or [0]), model_vocabulary)
                 save_uncertainty_to.write(msgspec.json.encode(record) + b"\n")
             draws = (
                 softmax_draws(readings[0], seeds) if seeds and len(seeds) > len(readings) else []

@@ -9,7 +9,14 @@ from jaxtyping import Array, Float
 
 from sgg_jax import fusion
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.classifier import Decide, Logits, RelationModel, Seeds, cross_entropy
+from sgg_jax.models.classifier import (
+    Decide,
+    Logits,
+    RelationModel,
+    Seeds,
+    cross_entropy,
+    without_effect,
+)
 from sgg_jax.models.frequency import FrequencyTable
 from sgg_jax.models.fusions import BoundFusion
 from sgg_jax.models.geometry import pair_geometry
@@ -80,7 +87,7 @@ class CausalModel(RelationModel):
             predict = partial(self._fuse, wide)
 
         if encoded.counterfactual is None:
-            decide = _without_effect(predict, z)
+            decide = without_effect(lambda x: predict(x, z))
         else:
             versions.append(self._pair_features(encoded.counterfactual, average_geometry, batch))
             priors = (self._soft_prior(seen, batch) for seen in (objects, encoded.counterfactual))
@@ -119,14 +126,6 @@ class CausalModel(RelationModel):
         if self.fusion.inputs == 2:
             return self.merge_logits(self.fusion.function(extra, visual)) + z
         return self.fusion.function(context, visual, z, *[extra] * (self.fusion.inputs == 4))
-
-
-def _without_effect(predict: fusion.Predict[Terms], z: Logits) -> Decide:
-    def decide(terms: Sequence[Terms]) -> tuple[Logits, Logits]:
-        logits = predict(terms[0], z)
-        return logits, nn.softmax(logits)
-
-    return decide
 
 
 def _with_effect(

@@ -33,6 +33,14 @@ def cross_entropy(
     return devices.share_of_mean(losses, mask)
 
 
+def without_effect(logits_of: Callable[[Float[Array, "pairs outputs"]], Logits]) -> Decide:
+    def decide(projected: Sequence[Array]) -> tuple[Logits, Logits]:
+        logits = logits_of(projected[0])
+        return logits, nn.softmax(logits)
+
+    return decide
+
+
 def _flat(x: Float[Array, "pairs *nodes width"]) -> Float[Array, "pairs _"]:
     return x.reshape(len(x), -1)
 

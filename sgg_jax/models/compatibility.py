@@ -1,5 +1,6 @@
 """Refuses combinations that cannot work, and options that the chosen model would ignore."""
 
+import logging
 from collections.abc import Iterator
 
 from sgg_jax.data.scenes import FeatureSpec
@@ -8,6 +9,7 @@ from sgg_jax.models.encoders.registry import ENCODERS
 from sgg_jax.models.fusions import bind_fusion
 from sgg_jax.settings import Effect, Settings, flattened
 
+_log = logging.getLogger(__name__)
 _READ_BY_FREQ = (
     "data",
     "task",
@@ -103,3 +105,6 @@ def check_features(settings: Settings, spec: FeatureSpec) -> None:
 def check_effect(settings: Settings, effect: Effect) -> None:
     if effect.kind != "none" and settings.model.head != "causal":
         raise SggError(f"the effect {effect.kind!r} needs the causal head, which this model lacks")
+    relabels = ENCODERS[settings.model.encoder].relabels_given
+    if effect.kind == "nie" and settings.task == "predcls" and not relabels:
+        _log.warning("NIE is zero when labels are given, so every predicate ties")

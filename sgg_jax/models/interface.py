@@ -78,6 +78,7 @@ class Encoder(Part):
     own_head: ClassVar[type[PairHead] | None]
     # How the causal head joins two objects' context; None if there is no context to join.
     joined_by: ClassVar[str | None] = "concatenation"
+    relabels_given: ClassVar[bool] = False  # whether it predicts labels even in PredCls
 
     def __call__(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
         raise NotImplementedError

@@ -1,11 +1,9 @@
 """An encoder with the pair head that it was published with."""
 
-from collections.abc import Sequence
-
 import flax.linen as nn
 
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.classifier import Logits, RelationModel, Seeds
+from sgg_jax.models.classifier import RelationModel, Seeds, without_effect
 from sgg_jax.models.interface import Outputs, PairHead
 from sgg_jax.models.layers import Dense
 from sgg_jax.settings import NO_EFFECT, Effect
@@ -38,9 +36,5 @@ class PlainModel(RelationModel):
     ) -> Outputs:
         encoded = self.encoder(batch, train, effect)
         features, offset = self.head(encoded, batch)
-
-        def decide(projected: Sequence[Logits]) -> tuple[Logits, Logits]:
-            logits = projected[0] + offset
-            return logits, nn.softmax(logits)
-
+        decide = without_effect(lambda logits: logits + offset)
         return self.classify(encoded, [features], [self.logits], decide, batch, train, seeds)[0]

@@ -22,11 +22,11 @@ from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
-from sgg_jax.evaluation.readings import Reading, to_graph, uncertainty_record
+from sgg_jax.evaluation.readings import Reading, for_each_seed, to_graph, uncertainty_record
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.features.extraction import example_from
-from sgg_jax.files import open_file, written_whole
+from sgg_jax.files import check_outputs, open_file, written_whole
 from sgg_jax.models.building import Variables, build_model, variable_shapes
 from sgg_jax.models.compatibility import check_effect
 from sgg_jax.models.layers import AVERAGES
@@ -83,7 +83,7 @@ class Run:
 
     def examples(self, split: str = "test", data: str | Path | None = None) -> TranslatedSplit:
         """The scenes of a split with their features, ready for `predict`."""
-        scenes = self._store(data).split(split, self.config.task == "sgdet")
+        scenes = self._store(data)[split]
         return TranslatedSplit(scenes, self.vocabulary, self.config.task == "predcls")
 
     def scores(
@@ -144,7 +144,8 @@ class Run:
                 return stack.enter_context(open_file(scratch, "wb"))
 
             store = stack.enter_context(self._store(data))
-            scenes = store.split(split, self.config.task == "sgdet")
+            check_outputs([save_predictions, save_uncertainty], [store.name, zero_shot])
+            scenes = store[split]
             unseen = self._zero_shot(store.vocabulary, zero_shot)
             with located(f"{store.name}, {split} split"):
                 return evaluate_split(
@@ -165,12 +166,12 @@ class Run:
     ) -> list[Reading]:
         chosen = _checked_seeds(seeds)
         readings = self._predictor(effect).read_one(self.variables, self._example(scene), chosen)
-        return readings * (len(chosen) // len(readings))
+        return for_each_seed(readings, chosen)
 
     def _predictor(self, effect: str | Effect | None) -> Predictor:
         effect = effect if isinstance(effect, Effect) else self.effect(effect)
-        check_effect(self.config, effect)
         if effect not in self._predictors:
+            check_effect(self.config, effect)
             self._predictors[effect] = Predictor(self.model, self.features, effect, Devices())
         return self._predictors[effect]
 

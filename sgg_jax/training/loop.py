@@ -60,7 +60,7 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
     folder = RunFolder(Path(workdir).expanduser())
     with open_store(settings.data, settings.task == "sgdet") as store:
         check_features(settings, store.spec)
-        if not store.split("train", settings.task == "sgdet").relation_counts.any():
+        if not store["train"].relation_counts.any():
             raise SggError(f"{store.name}: the train split has no relation to learn from")
         settings = msgspec.structs.replace(settings, data=store.name)
         settings, word_vectors = with_word_vectors(
@@ -91,9 +91,7 @@ class _Trainer:
         self._settings, self._model, self._store = settings, model, store
         self._folder, self._checkpoints, self._devices = folder, checkpoints, devices
         self._progress = Progress()
-        self._validation = (
-            store.split("val", settings.task == "sgdet") if "val" in store.splits else None
-        )
+        self._validation = store["val"] if "val" in store.splits else None
         kind = settings.validation.effect or settings.effect
         effect = Effect(kind, settings.effect_baseline, settings.effect_subtract)
         self._predictor = Predictor(model, store.spec, effect, devices)
@@ -176,8 +174,7 @@ class _Trainer:
         if rewarded:
             objective = partial(reinforcement.objective, rollouts=settings.reinforcement.rollouts)
         step = build_step(self._model, settings, self._devices, objective)
-        split = self._store.split("train", settings.task == "sgdet")
-        batches = TrainingBatches(split, settings, self._devices, rewarded)
+        batches = TrainingBatches(self._store["train"], settings, self._devices, rewarded)
         state, last = self._devices.replicate(state), progress.step - steps_done + settings.steps
         with (
             Monitor(self._folder.tensorboard, progress.step, last) as monitor,

@@ -22,6 +22,7 @@ class VTransE(Encoder):
 
     own_head = None
     joined_by = "difference"
+    relabels_given = True
 
     @classmethod
     def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
