@@ -69,7 +69,7 @@ SMALL: Changes = {
     "validation.every": 500,
 }
 _SHORT: Changes = {"steps": 3000, "model.pair_dim": 128}
-# Gated graphs have small gradients, which a large ε and weight decay would drown.
+# These models have small gradients, which a large ε and weight decay would drown.
 _GENTLE: Changes = {
     "optimizer.rate_per_image": 1e-4,
     "optimizer.epsilon": 1e-7,
@@ -77,6 +77,7 @@ _GENTLE: Changes = {
 }
 SMALL_BY_ENCODER: dict[str, Changes] = {
     **dict.fromkeys(PUBLISHED, _SHORT),
+    "vtranse": {**_GENTLE, "steps": 6000},
     "imp": {**_GENTLE, "steps": 6000, "model.hidden_dim": 128, "model.rounds": 2},
     "kern": {
         **_GENTLE,
