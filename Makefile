@@ -7,6 +7,11 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+# The tests need PyTorch, a large download that the demo can do without.
+.venv/developing: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
@@ -14,13 +19,13 @@ demo: install
 	$(BIN)/python train.py --config configs/dist.py:demo --workdir runs/demo
 	$(BIN)/python evaluate.py --workdir runs/demo
 
-test: install
+test: .venv/developing
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-slow: install
+test-slow: .venv/developing
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m slow
 
-lint: install
+lint: .venv/developing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -22,6 +22,7 @@ from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store import Store
 from sgg_jax.devices import Devices
 from sgg_jax.evaluation.inference import Predictor
+from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import evaluate_graphs
 from sgg_jax.evaluation.readings import Reading, to_graph
 from sgg_jax.evaluation.splits import evaluate_split
@@ -107,7 +108,7 @@ def metrics_rate(repeats: int) -> Rate:
         reading = Reading(index, scene.labels, np.ones(count), scene.boxes, scores, None)
         predicted.append((scene, to_graph(reading)))
     seconds = median_seconds(
-        lambda: evaluate_graphs(predicted, VOCABULARY.predicates, "predcls"), repeats
+        lambda: evaluate_graphs(predicted, VOCABULARY.predicates, Protocol("predcls")), repeats
     )
     return "metrics", len(predicted) / seconds
 

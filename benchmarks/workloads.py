@@ -1,6 +1,6 @@
 """Generated scenes and features of the papers' sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.scenes import Features, FeatureSpec, Scene, ordered_pairs, union_count
-from sgg_jax.data.store import write_store
+from sgg_jax.data.store_writer import Contents, Seen, write_store
 from sgg_jax.data.vocabulary import Vocabulary
 
 BOX_COUNTS = (4, 7, 9, 11, 12, 14, 17, 24)  # 12.25 on average, like VG150's 12.3
@@ -37,13 +37,14 @@ def write_random_store(
     # Rows are drawn from a pool, because drawing every number would take longer than the runs.
     pool = np.maximum(random.normal(size=(1024, FEATURE_DIM)), 0).astype(np.float16)
 
-    def extract(scenes: Sequence[Scene]) -> Features:
-        counts = np.array([len(scene.boxes) for scene in scenes])
-        roi, union = (random.choice(pool, n.sum()) for n in (counts, union_count(counts, directed)))
-        return Features(roi, union, random.normal(size=(len(roi), len(VOCABULARY.objects) + 1)))
+    def extract(split: str, first: int) -> Iterator[Seen]:
+        for count in box_counts[split][first:]:
+            roi, union = (random.choice(pool, n) for n in (count, union_count(count, directed)))
+            logits = random.normal(size=(count, len(VOCABULARY.objects) + 1))
+            yield Seen(Features(roi, union, logits))
 
     splits = {
         name: [random_scene(index, count, random) for index, count in enumerate(counts)]
         for name, counts in box_counts.items()
     }
-    write_store(target, Dataset(VOCABULARY, splits), spec, extract)
+    write_store(target, Contents(Dataset(VOCABULARY, splits), spec), extract)

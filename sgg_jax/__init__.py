@@ -8,21 +8,30 @@ if TYPE_CHECKING:
     from sgg_jax.errors import SggError
     from sgg_jax.evaluation.prediction_files import evaluate_predictions
     from sgg_jax.features.extraction import extract_store
+    from sgg_jax.formats.conversion import convert
+    from sgg_jax.report.drawing import draw_graph
+    from sgg_jax.runs.imported import import_checkpoint
+    from sgg_jax.runs.photos import predict_photos
     from sgg_jax.runs.run import Run, load_run
     from sgg_jax.training.loop import train
 
 __all__ = [
-    "Run", "SggError", "evaluate_predictions", "extract_store", "load_config", "load_run", "train",
+    "Run", "SggError", "convert", "draw_graph", "evaluate_predictions", "extract_store",
+    "import_checkpoint", "load_config", "load_run", "predict_photos", "train",
 ]  # fmt: skip
 
 # Loaded on first use, so that `--help` and scoring a file never wait for JAX.
 _MODULES = {
     "Run": "runs.run",
     "SggError": "errors",
+    "convert": "formats.conversion",
+    "draw_graph": "report.drawing",
     "evaluate_predictions": "evaluation.prediction_files",
     "extract_store": "features.extraction",
+    "import_checkpoint": "runs.imported",
     "load_config": "config",
     "load_run": "runs.run",
+    "predict_photos": "runs.photos",
     "train": "training.loop",
 }
 

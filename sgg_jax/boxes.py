@@ -28,6 +28,12 @@ def intersection(a: Boxes, b: Boxes) -> Boxes:
     return xp.concatenate([low, high], axis=-1)
 
 
+def enclosing(a: Boxes, b: Boxes) -> Boxes:
+    xp = a.__array_namespace__()
+    low, high = xp.minimum(a[..., :2], b[..., :2]), xp.maximum(a[..., 2:], b[..., 2:])
+    return xp.concatenate([low, high], axis=-1)
+
+
 def iou(a: Boxes, b: Boxes) -> Float[Any, "*boxes"]:
     shared = area(intersection(a, b))
     return shared / (area(a) + area(b) - shared).clip(min=1e-12)

@@ -4,7 +4,10 @@ State is replicated and has no device axis, so it is a plain pytree on any numbe
 Only batches and per-pair outputs carry a leading device axis.
 """
 
+import itertools
+import threading
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +18,35 @@ from jaxtyping import Array, Bool, Float
 
 AXIS = "devices"
 Tree = TypeVar("Tree")
+
+
+class Lane:
+    """One device, with its own copy of some parameters. Several threads may use it."""
+
+    def __init__(self, device: Any, params: Any) -> None:
+        self._device, self._params, self._lock = device, params, threading.Lock()
+
+    @cached_property
+    def _on_device(self) -> Any:
+        return jax.device_put(self._params, self._device)
+
+    def call(self, compiled: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        """Starts `compiled(params, ...)`. The lock keeps two threads from compiling the same."""
+        with self._lock:
+            return compiled(self._on_device, *inputs, **options)
+
+
+class Lanes:
+    """Devices that take turns, for work whose shapes differ from one item to the next."""
+
+    def __init__(self, lanes: Sequence[Lane]) -> None:
+        self._count, self._turns = len(lanes), itertools.cycle(lanes)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def next(self) -> Lane:
+        return next(self._turns)
 
 
 class Devices:
@@ -29,6 +61,12 @@ class Devices:
 
     def __str__(self) -> str:
         return f"{len(self)} × {self._devices[0].device_kind}"
+
+    def first(self) -> "Devices":
+        return Devices(self._devices[:1])
+
+    def lanes(self, params: Any) -> Lanes:
+        return Lanes([Lane(device, params) for device in self._devices])
 
     def replicate(self, tree: Tree) -> Tree:
         return jax.device_put(tree, NamedSharding(self._mesh, PartitionSpec()))

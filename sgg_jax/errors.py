@@ -9,6 +9,17 @@ class SggError(Exception):
 
 
 @contextmanager
+def needing(extra: str, purpose: str) -> Iterator[None]:
+    """Wraps the import of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SggError(
+            f"{purpose} needs {error.name}; in the checkout, run `pip install '.[{extra}]'`"
+        ) from None
+
+
+@contextmanager
 def located(place: object) -> Iterator[None]:
     """Prefixes errors raised inside with the file, or file and line, that caused them."""
     try:

@@ -1,5 +1,6 @@
 """Reading JSON with errors that name the place, and writing files whole or not at all."""
 
+import codecs
 import gzip
 import os
 import zlib
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import ijson
 import msgspec
 
 from sgg_jax.errors import SggError, located
@@ -15,10 +17,11 @@ from sgg_jax.errors import SggError, located
 T = TypeVar("T")
 
 MAX_LINE_BYTES = 64 << 20
+MAX_JSON_BYTES = 2 << 30
 _UNREADABLE = (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error)
 
 
-def open_file(path: Path, mode: str) -> IO[bytes]:
+def open_file(path: Path, mode: str) -> Any:
     """Opens a file, through gzip if its name ends in .gz."""
     opener: Any = gzip.open if path.suffix == ".gz" else open
     return opener(path, mode)
@@ -61,9 +64,46 @@ def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
 
 
 def read_json(path: Path, kind: type[T]) -> T:
-    text = "".join(line for _, line in read_lines(path))
-    with located(path):
-        return _decode(text, kind)
+    with _reading(path) as file, located(path):
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise SggError(f"over {MAX_JSON_BYTES:,} bytes long")
+        return _decode(file.read().decode(), kind)
+
+
+def stream_json(path: Path, kind: type[T]) -> Iterator[T]:
+    """Yields the entries of a file that is one list, however long."""
+    with _reading(path) as file:
+        for index, value in enumerate(ijson.items(file, "item", use_float=True)):
+            yield _converted(value, kind, f"{path}: entry {index}")
+
+
+def stream_json_members(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
+    """Yields the keys and values of a file that is one object, however long."""
+    with _reading(path) as file:
+        for key, value in ijson.kvitems(file, "", use_float=True):
+            yield key, _converted(value, kind, f"{path}: entry {key!r}")
+
+
+def _converted(value: object, kind: type[T], place: str) -> T:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise SggError(f"{place}: {error}") from None
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[IO[bytes]]:
+    """The file from after its byte-order mark, if it has one."""
+    if not path.exists():
+        raise SggError(f"{path}: no such file")
+    try:
+        with open_file(path, "rb") as file:
+            if file.peek(3).startswith(codecs.BOM_UTF8):
+                file.read(3)
+            yield file
+    except (*_UNREADABLE, ijson.JSONError) as error:
+        cause = str(error).partition("\n")[0]
+        raise SggError(f"{path}: cut off, or not JSON in UTF-8 ({cause})") from None
 
 
 def check_outputs(

@@ -17,6 +17,7 @@ EncoderName = Literal["motifs", "vctree", "transformer", "vtranse", "imp", "kern
 EffectKind = Literal["none", "tde", "nie", "te"]
 Baseline = Literal["average", "zeros"]
 Subtract = Literal["logits", "probabilities"]
+Precision = Literal["bfloat16", "float32"]
 
 PAPER_ENTROPY_FLOOR = 200.0
 
@@ -53,7 +54,7 @@ class ModelSettings(_Section, frozen=True):
     count_pairs: Literal["overlapping", "all"] = "overlapping"
     count_smoothing: Amount = 0.0
     auxiliary_weight: Amount = 1.0
-    precision: Literal["bfloat16", "float32"] = "bfloat16"
+    precision: Precision = "bfloat16"
 
     def embed_width(self) -> int:
         return self.embed_dim or min(200, self.hidden_dim)
@@ -121,6 +122,7 @@ NO_EFFECT = Effect()
 
 class Settings(_Section, frozen=True):
     data: str = "data/vg150"
+    photos: str | None = None  # the store's dataset, if it has moved
     task: Task = "predcls"
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     steps: Positive = 50_000

@@ -24,8 +24,27 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
+def hub():
+    from sgg_jax.features.weights import download
+
+    try:
+        download("resnet18")
+    except sgg_jax.SggError as error:
+        pytest.skip(f"the model hub cannot be reached: {error}")
+
+
+@pytest.fixture(scope="session")
 def one_device():
     return Devices(jax.devices()[:1])
+
+
+@pytest.fixture(scope="module")
+def only_one_device():
+    """For a module that would otherwise compile each network for all eight."""
+    first = jax.local_devices()[:1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jax.local_devices", lambda: first)
+        yield
 
 
 @pytest.fixture(scope="session")

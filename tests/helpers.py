@@ -1,8 +1,11 @@
+import itertools
 import json
+import os
 from pathlib import Path
 
 import jax
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 import sgg_jax
 from sgg_jax.config import overridden, settings_from
@@ -17,6 +20,9 @@ from sgg_jax.models.compatibility import ignored_settings
 from sgg_jax.training.monitor import Monitor
 
 ROOT = Path(__file__).parent.parent
+GOLDEN = Path(os.environ.get("SGG_GOLDEN") or ROOT / "tests/parity/golden")
+# Another set of reference outputs may have only the models.
+DETECTOR = (GOLDEN if (GOLDEN / "detector").is_dir() else ROOT / "tests/parity/golden") / "detector"
 SHIPPED = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
 OBJECTS = ["cat", "dog", "hat", "man", "table"]
 PREDICATES = ["above", "left of", "near"]
@@ -119,6 +125,41 @@ def after_step(monkeypatch, number, action):
         add(self, step, action(scalars) or scalars if step == number else scalars)
 
     monkeypatch.setattr(Monitor, "add", watched)
+
+
+def assert_matches(actual, expected):
+    """Within 1e-4, absolute or relative."""
+    assert np.shape(actual) == np.shape(expected)
+    error = np.abs(np.asarray(actual) - expected) / np.maximum(np.abs(expected), 1)
+    assert error.max() <= 1e-4
+
+
+def under(tensors, prefix):
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def tiny_resnet(folder, seed=0):
+    """Random weights in timm's layout, with one block a stage."""
+    random, state = np.random.default_rng(seed), {}
+
+    def layer(conv, norm, *shape):
+        state[f"{conv}.weight"] = random.normal(0, (2 / np.prod(shape[1:])) ** 0.5, shape)
+        for key in ("weight", "bias", "running_mean", "running_var"):
+            state[f"{norm}.{key}"] = random.uniform(0.5, 1, shape[0])
+
+    layer("conv1", "bn1", 4, 3, 7, 7)
+    for stage, number in itertools.product(range(1, 5), (1, 2)):
+        layer(f"layer{stage}.0.conv{number}", f"layer{stage}.0.bn{number}", 4, 4, 3, 3)
+    save_file({k: np.float32(v) for k, v in state.items()}, folder / "resnet.safetensors")
+    return folder / "resnet.safetensors"
+
+
+def checkpoint_vocabulary(folder):
+    """Names for the classes of the reference detector's checkpoint."""
+    expected = load_file(DETECTOR / "expected.safetensors")
+    objects = [f"o{n}" for n in range(1, expected["detector.logits"].shape[1])]
+    predicates = [f"p{n}" for n in range(1, expected["predcls.predicate_probabilities"].shape[1])]
+    return write_dataset(folder, objects, predicates) / "vocabulary.json"
 
 
 def assert_trees_close(actual, expected, rtol=0.0, atol=0.0):

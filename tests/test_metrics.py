@@ -219,3 +219,28 @@ def test_memory_is_flat_in_the_number_of_images(tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
+
+
+def test_objects_and_vrds_protocol_on_a_worked_example(tmp_path):
+    man, hat, far = [0, 0, 99, 99], [0, 0, 9, 9], [200, 200, 209, 209]
+    scene = {"image_id": 0, "width": 300, "height": 300, "boxes": [man, hat, far]}
+    scene |= {"labels": ["man", "hat", "hat"], "relations": [[0, "has", 1], [0, "wears", 1]]}
+    truth = write_lines(tmp_path / "truth.jsonl", [scene])
+
+    def scored(task, vrd=None, **graph):
+        triples = [[0, "has", 1, 0.9], [0, "near", 1, 0.8], [0, "wears", 1, 0.7]]
+        file = write_lines(tmp_path / "graph.jsonl", [{**scene, "triples": triples, **graph}])
+        return evaluate_predictions(file, truth, task, vrd=vrd)
+
+    assert [scored("predcls", k).metrics["predicate@50"] for k in (1, 2, 3)] == [50, 50, 100]
+    assert scored("sgcls", labels=["man", "hat", "man"]).objects == {"accuracy": 200 / 3}
+
+    # The related hat is misplaced within the man, and scores above the hat that is right.
+    found = {"boxes": [man, [50, 50, 59, 59], far], "box_scores": [0.9, 0.8, 0.7]}
+    result = scored("sgdet", 3, **found)
+    assert (result.metrics["phrase@50"], result.metrics["relationship@50"]) == (100, 0)
+    # Hats have a precision of 1/2 at 51 of COCO's 101 recall levels.
+    assert result.objects == {"mAP@0.5": pytest.approx(100 * (1 + 51 / 101 / 2) / 2)}
+    assert scored("sgdet").objects is None
+    no_hat = {"boxes": [man], "labels": ["man"], "box_scores": [1], "triples": []}
+    assert scored("sgdet", **no_hat).objects == {"mAP@0.5": pytest.approx(50)}

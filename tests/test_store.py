@@ -18,7 +18,7 @@ from sgg_jax.data.scenes import Scene, ordered_pairs, union_pairs, union_rows
 from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.vocabulary import Vocabulary
-from sgg_jax.features import extraction, layout
+from sgg_jax.features import layout
 
 
 def scene_of(boxes, labels=None, relations=()):
@@ -28,7 +28,8 @@ def scene_of(boxes, labels=None, relations=()):
 
 
 def test_a_store_gives_back_every_scene_with_its_own_features(tmp_path, monkeypatch):
-    monkeypatch.setattr("sgg_jax.data.store._PAIRS_PER_CHUNK", 40)
+    monkeypatch.setattr("sgg_jax.features.layout._PAIRS_PER_CHUNK", 40)
+    monkeypatch.setattr("sgg_jax.data.store_writer._BUFFER_BYTES", 30_000)
     records = random_records(30, 0, fewest=0)
     records[3] |= {"image_id": "ünï", "file": "images/ünï.jpg"}
     write_dataset(tmp_path, train=records, val=[])
@@ -60,12 +61,12 @@ def test_a_store_is_not_overwritten_unasked_or_by_a_failed_extraction(
     with pytest.raises(SggError, match="already exists"):
         extract_store(dataset, "layout", out)
 
-    def overflowing(scenes):
-        features = layout.extract(scenes)
+    def overflowing(scenes, extract=layout.extract):
+        features = extract(scenes)
         features.roi[len(scenes[0].boxes)] = 1e5
         return features
 
-    monkeypatch.setitem(extraction.EXTRACTORS, "layout", (layout.SPEC, overflowing))
+    monkeypatch.setattr(layout, "extract", overflowing)
     second = read_lines(dataset / "train.jsonl")[1]["image_id"]
     with pytest.raises(SggError, match=f"image {second}: its roi features .* half precision"):
         extract_store(dataset, "layout", out, overwrite=True)
@@ -145,10 +146,10 @@ def test_statistics_on_a_worked_example():
 
 
 def test_the_demo_depends_on_its_seed_alone_and_has_a_long_tail():
-    (first, extract), (again, extract_again), (other, _) = map(demo.draw, (0, 0, 1))
-    train = first.splits["train"]
-    np.testing.assert_equal(extract(train), extract_again(again.splits["train"]))
-    assert not np.array_equal(train[0].boxes, other.splits["train"][0].boxes)
+    (first, extract), (_, extract_again), (other, _) = map(demo.draw, (0, 0, 1))
+    train = first.dataset.splits["train"]
+    np.testing.assert_equal(extract("train", 0), extract_again("train", 0))
+    assert not np.array_equal(train[0].boxes, other.dataset.splits["train"][0].boxes)
     counts = sorted(Counter(p for scene in train for p in scene.relations[:, 1]).values())
-    assert len(counts) == len(first.vocabulary.predicates)
+    assert len(counts) == len(first.dataset.vocabulary.predicates)
     assert counts[-1] > 20 * counts[0]

@@ -6,11 +6,18 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sgg_jax.cli import evaluate, extract, train
+from sgg_jax.cli import convert, evaluate, extract, import_checkpoint, predict, train
 from sgg_jax.errors import SggError
 from sgg_jax.process import tune_process
 
-_COMMANDS = {"extract": extract, "train": train, "evaluate": evaluate}
+_COMMANDS = {
+    "convert": convert,
+    "extract": extract,
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "import-checkpoint": import_checkpoint,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,7 +56,7 @@ def run(command: str, argv: Sequence[str] | None = None, prog: str | None = None
 
 def main() -> int:
     """The `sgg` command."""
-    listing = "\n".join(f"  {name:<10}{module.__doc__}" for name, module in _COMMANDS.items())
+    listing = "\n".join(f"  {name:<19}{module.__doc__}" for name, module in _COMMANDS.items())
     parser = _Parser(
         prog="sgg",
         description=f"Scene graph generation.\n\n{listing}",

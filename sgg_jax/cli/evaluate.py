@@ -26,11 +26,13 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     source.add_argument("--workdir", metavar="RUN", help="a run folder")
     source.add_argument("--predictions", metavar="FILE", help="one predicted graph a line")
     parser.add_argument("--zero-shot", metavar="FILE", help="a JSON list of zero-shot triples")
+    parser.add_argument("--vrd", type=int, metavar="K", help="VRD's protocol: K predicates a pair")
     parser.add_argument("--per-predicate", action="store_true", help="also print each's recall")
     parser.add_argument("--json", metavar="OUT", type=Path, help="also write the results as JSON")
     add = parser.add_argument_group("with --workdir").add_argument
     for_runs = [
         add("--data", metavar="STORE", help="default: the store trained on"),
+        add("--photos", metavar="DATASET", help="for SGDet: the store's dataset, if it has moved"),
         add("--split", help="default: test"),
         add("--effect", choices=get_args(EffectKind), type=str.lower, help="default: the config's"),
         add("--effect-baseline", choices=get_args(Baseline), help="what replaces the features"),
@@ -76,6 +78,8 @@ def _score_run(flags: Namespace) -> _Scored:
     evaluation = run.evaluate(
         split,
         data=flags.data,
+        photos=flags.photos,
+        vrd=flags.vrd,
         effect=effect,
         zero_shot=flags.zero_shot,
         batch_size=flags.batch_size,
@@ -94,7 +98,12 @@ def _score_run(flags: Namespace) -> _Scored:
 def _score_file(flags: Namespace) -> _Scored:
     _check_outputs(flags, flags.predictions, flags.annotations, flags.vocabulary)
     evaluation = sgg_jax.evaluate_predictions(
-        flags.predictions, flags.annotations, flags.task, flags.vocabulary, flags.zero_shot
+        flags.predictions,
+        flags.annotations,
+        flags.task,
+        flags.vocabulary,
+        flags.zero_shot,
+        flags.vrd,
     )
     return evaluation, {"task": flags.task}
 
@@ -102,6 +111,7 @@ def _score_file(flags: Namespace) -> _Scored:
 def _report(evaluation: "Evaluation", about: dict[str, object], flags: Namespace) -> None:
     from sgg_jax.report.tables import metrics_table, oracle_table, predicates_table
 
+    about |= {"predicates_per_pair": flags.vrd} if flags.vrd else {}
     print(", ".join(f"{key} {value}" for key, value in about.items()), end="")
     print(f": {evaluation.images:,} images\n{metrics_table(evaluation)}")
     if evaluation.oracle_recall:

@@ -2,18 +2,30 @@
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from typing import get_args
 
 import sgg_jax
+from sgg_jax.settings import Precision
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
-    parser.add_argument("--dataset", required=True, help="a folder with train, val or test .jsonl")
-    parser.add_argument("--extractor", required=True, help="layout: from box geometry alone")
-    parser.add_argument("--out", required=True, metavar="STORE", help="the HDF5 file to write")
-    parser.add_argument("--detections", metavar="FILE", help="a detector's boxes, for SGDet")
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing store")
-    flags = parser.parse_args(argv)
-    store = sgg_jax.extract_store(
-        flags.dataset, flags.extractor, flags.out, flags.overwrite, flags.detections
+    add = parser.add_argument
+    add("--dataset", required=True, help="a dataset folder, tfds:visual_genome or tfds:vrd")
+    add(
+        "--extractor",
+        default="resnet50",
+        help="resnet50 (the default), resnet18, a detector's .pth, a run folder, or layout, "
+        "which needs no photos",
     )
+    add("--out", required=True, metavar="STORE", help="the HDF5 file to write")
+    add("--vocabulary", metavar="FILE", help="a .pth's class names, such as VG-SGG-dicts.json")
+    add("--precision", choices=get_args(Precision), help="default: bfloat16, or the run's")
+    add("--overwrite", action="store_true", help="replace an existing store")
+    add = parser.add_argument_group("for SGDet").add_argument
+    add("--detections", metavar="FILE", help="any detector's boxes")
+    add("--detector", help="own, the extractor's Faster R-CNN, or owlvit")
+    add("--max-detections", type=int, metavar="N", help="default: 80")
+    add("--training-pairs", type=int, metavar="N", help="unions an image; default: 512 KB's worth")
+    add("--only-detections", action="store_true", help="leave out the annotated boxes' features")
+    store = sgg_jax.extract_store(**vars(parser.parse_args(argv)))
     print(f"wrote {store} ({store.stat().st_size / 1e6:,.1f} MB)")

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import Pairs
-from sgg_jax.data.scenes import Example, FeatureSpec, scene_seed, union_rows
+from sgg_jax.data.scenes import Example, FeatureSpec, network_size, scene_seed, union_rows
 
 
 class Batch(NamedTuple):
@@ -51,7 +51,6 @@ def pack(
     shape: Shape,
     spec: FeatureSpec,
     classes: int,
-    feature_dtype: type = np.float16,
 ) -> Batch:
     """Packs each device's items. The arrays are NumPy's, with a leading device axis."""
 
@@ -61,6 +60,7 @@ def pack(
 
     first = next((item for items in shards for item in items), None)
     detected = first is not None and first.example.features.boxes_per_class is not None
+    feature_dtype = np.float16 if first is None else first.example.features.roi.dtype.type
     shares = None if first is None else first.recall_shares
     batch = Batch(
         scene_seed=filled(shape.images, dtype=np.uint32),
@@ -88,16 +88,18 @@ def pack(
         _fill(
             Batch._make(None if array is None else array[device] for array in batch),
             items,
-            spec.directed,
+            spec,
         )
     return batch
 
 
-def _fill(shard: Any, items: Sequence[Item], directed: bool) -> None:
+def _fill(shard: Any, items: Sequence[Item], spec: FeatureSpec) -> None:
     objects = pairs = unions = slice(0, 0)
     for image, (_, (scene, features), chosen, shares) in enumerate(items):
         count = len(scene.boxes)
-        union, union_index = features.union, union_rows(chosen.boxes, count, directed)
+        union, union_index = features.union, union_rows(chosen.boxes, count, spec.directed)
+        if features.union_rows is not None:
+            union_index = np.searchsorted(features.union_rows, union_index)
         if len(chosen.boxes) < count * (count - 1):
             needed, union_index = np.unique(union_index, return_inverse=True)
             union = union[needed]
@@ -108,13 +110,16 @@ def _fill(shard: Any, items: Sequence[Item], directed: bool) -> None:
         shard.scene_seed[image] = scene_seed(scene.image_id)
         shard.object_start[image], shard.object_count[image] = objects.start, count
         shard.object_image[objects] = image
-        shard.image_size[objects] = scene.width, scene.height
-        shard.boxes[objects], shard.labels[objects] = scene.boxes, scene.labels
+        scale = spec.scale(scene)
+        shard.image_size[objects] = (
+            network_size(scene) if spec.weights else (scene.width, scene.height)
+        )
+        shard.boxes[objects], shard.labels[objects] = scene.boxes * scale, scene.labels
         shard.roi_features[objects] = features.roi
         if features.detector_logits is not None:
             shard.detector_logits[objects] = features.detector_logits
         if features.boxes_per_class is not None:
-            shard.boxes_per_class[objects] = features.boxes_per_class
+            shard.boxes_per_class[objects] = features.boxes_per_class * scale
         if shares is not None:
             shard.recall_shares[pairs] = shares
         shard.subjects[pairs], shard.objects[pairs] = chosen.boxes.T + objects.start

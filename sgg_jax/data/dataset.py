@@ -18,6 +18,7 @@ SPLITS = ("train", "val", "test")
 MAX_BOXES = 300
 
 Coordinate = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+Box = tuple[Coordinate, Coordinate, Coordinate, Coordinate]
 Side = Annotated[float, msgspec.Meta(ge=1, le=1e9)]
 BoxIndex = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 
@@ -26,7 +27,7 @@ class ObjectsRecord(msgspec.Struct, gc=False):
     """What a line of annotations and a line of predictions have in common."""
 
     image_id: ImageId
-    boxes: list[tuple[Coordinate, Coordinate, Coordinate, Coordinate]]
+    boxes: list[Box]
     labels: list[str]
 
     def arrays(
@@ -65,7 +66,7 @@ class ObjectsRecord(msgspec.Struct, gc=False):
         return triples
 
 
-class SceneRecord(ObjectsRecord, gc=False):
+class SceneRecord(ObjectsRecord, gc=False, omit_defaults=True):
     width: Side
     height: Side
     relations: list[tuple[BoxIndex, str, BoxIndex]]
@@ -80,6 +81,7 @@ class SceneRecord(ObjectsRecord, gc=False):
 
 
 Record = TypeVar("Record", bound=ObjectsRecord)
+Parsed = TypeVar("Parsed")
 
 
 def read_records(path: Path, kind: type[Record]) -> Iterator[tuple[str, Record]]:
@@ -99,17 +101,17 @@ def read_scenes(path: Path, vocabulary: Vocabulary) -> Iterator[Scene]:
         yield scene
 
 
-def parse_record(record: Mapping[str, Any], kind: type[Record]) -> Record:
-    """Reads a dictionary in a line's format, in which the id is optional."""
-    fields = msgspec.to_builtins({"image_id": 0, **record}, enc_hook=_as_list)
+def parse_record(record: Mapping[str, Any], kind: type[Parsed]) -> Parsed:
+    """Reads a dictionary in a line's format, which may hold arrays and paths."""
+    fields = msgspec.to_builtins(dict(record), enc_hook=_plain)
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
         raise SggError(f"not a scene: {error}") from None
 
 
-def _as_list(array: Any) -> Any:
-    return array.tolist()
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value.tolist()
 
 
 def names_found(paths: Iterable[Path]) -> Vocabulary:

@@ -6,7 +6,6 @@ before the interaction, so only the features reveal it. Some interactions have s
 nothing reveals.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from jaxtyping import Float
 from sgg_jax.boxes import extent
 from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.scenes import (
+    Example,
     Features,
     FeatureSpec,
     Scene,
@@ -23,7 +23,7 @@ from sgg_jax.data.scenes import (
     union_pairs,
     union_rows,
 )
-from sgg_jax.data.store import Detected, Extract
+from sgg_jax.data.store_writer import Contents, DetectionRoom, Extract, Seen
 from sgg_jax.data.vocabulary import Vocabulary
 
 NAME = ":demo"
@@ -64,37 +64,21 @@ _INTERACTIONS = sorted({words for a in _ARRANGEMENTS for words in a.interactions
 VOCABULARY = Vocabulary(tuple(_SIZES), tuple(sorted(w for words in _INTERACTIONS for w in words)))
 
 
-def draw(seed: int) -> tuple[Dataset, Extract]:
-    """The demo's dataset, and the function that gives its scenes' features."""
-    artist = _Artist(np.random.default_rng(seed))
-    features: list[Features] = []
+def draw(seed: int, detections: bool = False) -> tuple[Contents, Extract]:
+    """The demo's store. Its generated detector misses some boxes, repeats some and invents some."""
+    artist, random = _Artist(np.random.default_rng(seed)), np.random.default_rng(1)
     splits: dict[str, list[Scene]] = {name: [] for name in _SCENES}
-    for name, count in _SCENES.items():
-        for _ in range(count):
-            scene, seen = artist.draw(len(features), may_be_unseen=name != "train")
-            splits[name].append(scene)
-            features.append(seen)
-
-    def extract(scenes: Sequence[Scene]) -> Features:
-        return _joined([features[int(scene.image_id)] for scene in scenes])
-
-    return Dataset(VOCABULARY, splits), extract
-
-
-def detect(dataset: Dataset, extract: Extract) -> Detected:
-    """A generated detector, which misses some boxes, repeats some, and invents a few."""
-    random, features = np.random.default_rng(1), {}
-    splits: dict[str, list[Scene]] = {name: [] for name in dataset.splits}
-    for name, scenes in dataset.splits.items():
-        for scene in scenes:
-            detected, features[scene.image_id] = _detections(scene, extract([scene]), random)
-            splits[name].append(detected)
-    return Detected(splits, lambda scenes: _joined([features[s.image_id] for s in scenes]))
-
-
-def _joined(features: Sequence[Features]) -> Features:
-    columns = zip(*features, strict=True)
-    return Features._make(None if rows[0] is None else np.concatenate(rows) for rows in columns)
+    seen: dict[str, list[Seen]] = {name: [] for name in _SCENES}
+    boxes: dict[str, list[int]] = {name: [] for name in _SCENES}
+    for image_id, name in enumerate(name for name, n in _SCENES.items() for _ in range(n)):
+        scene, features = artist.draw(image_id, may_be_unseen=name != "train")
+        detected = Example(*_detections(scene, features, random)) if detections else None
+        splits[name].append(scene)
+        seen[name].append(Seen(features, detected))
+        boxes[name].append(len(detected.scene.boxes) if detected else 0)
+    room = DetectionRoom(boxes, regressed=True) if detections else None
+    contents = Contents(Dataset(VOCABULARY, splits), SPEC, detections=room)
+    return contents, lambda split, first: seen[split][first:]
 
 
 def _detections(

@@ -1,26 +1,35 @@
 """A detector's boxes for a dataset's images, from a file with one image a line."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
 from jaxtyping import Float
 
 from sgg_jax.data.dataset import Dataset, ObjectsRecord, read_records
-from sgg_jax.data.scenes import Scene, detected_scene
+from sgg_jax.data.scenes import Example, Scene, detected_scene
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
 
 _log = logging.getLogger(__name__)
 _OTHER_CLASSES = 1e-4  # each one's probability, as a share of the detected class's
+Confidence = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+class Found(NamedTuple):
+    """A scene whose boxes, labels and scores are a detector's, and what else that gives."""
+
+    scene: Scene
+    logits: Float[np.ndarray, "objects classes"] | None = None
+    boxes_per_class: Float[np.ndarray, "objects classes 4"] | None = None
 
 
 class DetectionsRecord(ObjectsRecord, gc=False):
-    scores: list[Annotated[float, msgspec.Meta(ge=0, le=1)]]
+    scores: list[Confidence]
 
     def scene(self, image: Scene, vocabulary: Vocabulary) -> Scene:
         if len(self.scores) != len(self.boxes):
@@ -30,13 +39,14 @@ class DetectionsRecord(ObjectsRecord, gc=False):
         return replace(detected_scene(image, boxes), labels=labels, scores=scores)
 
 
-def supplied_logits(scenes: Sequence[Scene], classes: int) -> Float[np.ndarray, "objects classes"]:
+def with_supplied_logits(example: Example, vocabulary: Vocabulary) -> Example:
     """A detection's class gets its score, and the background nearly all the rest."""
-    labels = np.concatenate([scene.labels for scene in scenes])
-    scores = np.concatenate([scene.scores for scene in scenes]).clip(1e-6, 1 - 1e-6)
-    probabilities = np.repeat(_OTHER_CLASSES * scores[:, None], classes, axis=1)
-    probabilities[:, 0], probabilities[np.arange(len(labels)), labels] = 1 - scores, scores
-    return np.log(probabilities)
+    scene, features = example
+    scores = scene.scores.clip(1e-6, 1 - 1e-6)
+    shares = np.repeat(_OTHER_CLASSES * scores[:, None], len(vocabulary.objects) + 1, axis=1)
+    shares[:, 0], shares[np.arange(len(scores)), scene.labels] = 1 - scores, scores
+    added = {"detector_logits": np.log(shares), "boxes_per_class": scene.boxes[:, None]}
+    return Example(scene, features._replace(**added))
 
 
 def read_detections(path: Path, dataset: Dataset) -> dict[str, list[Scene]]:

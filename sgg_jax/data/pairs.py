@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from sgg_jax.boxes import iou
 from sgg_jax.data.scenes import Scene, ordered_pairs, pair_rows
@@ -23,6 +23,10 @@ class Matched(NamedTuple):
     relation: Int[np.ndarray, " matches"]  # its row among the scene's relations
     pairs: Pairs
     overlap: Float[np.ndarray, " matches"]  # the product of the two boxes' IoUs
+
+    def only(self, kept: Bool[np.ndarray, " matches"]) -> "Matched":
+        pairs = Pairs(self.pairs.boxes[kept], self.pairs.predicates[kept])
+        return Matched(self.relation[kept], pairs, self.overlap[kept])
 
 
 def candidate_pairs(scene: Scene) -> Pairs:
@@ -56,17 +60,27 @@ def assigned_pairs(truth: Scene, detected: Scene) -> Matched:
 
 
 def sample_pairs(
-    scene: Scene, matched: Matched, random: np.random.Generator, max_pairs: int, max_related: int
+    scene: Scene,
+    matched: Matched,
+    random: np.random.Generator,
+    max_pairs: int,
+    max_related: int,
+    available: Bool[np.ndarray, " pairs"] | None = None,
 ) -> Pairs:
     """Up to `max_related` matched pairs, filled up to `max_pairs` with unmatched ones.
 
     A relation with many matches draws a few, in proportion to their overlap. A pair with several
     relations draws one uniformly, repeats included. Boxes labelled 0 are in no pair.
+    `available` limits the draw to some of the ordered pairs.
     """
     pairs, predicates = candidate_pairs(scene)
-    rows, drawn = pair_rows(matched.pairs.boxes, len(scene.boxes)), np.arange(len(matched.relation))
+    rows = pair_rows(matched.pairs.boxes, len(scene.boxes))
     unmatched = scene.labels[pairs].all(axis=1)
     unmatched[rows] = False
+    if available is not None:
+        unmatched &= available
+        rows, matched = rows[available[rows]], matched.only(available[rows])
+    drawn = np.arange(len(rows))
     if np.bincount(matched.relation).max(initial=0) > PAIRS_PER_RELATION:
         # The earliest of exponential clocks are a weighted draw without replacement.
         drawn = np.lexsort((random.exponential(1 / matched.overlap), matched.relation))

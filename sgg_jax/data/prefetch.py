@@ -10,9 +10,11 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-def prefetched(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
-    """Yields `work(job)` for each job, in order."""
-    workers = min(4, max(1, (os.cpu_count() or 1) // 4))
+def prefetched(
+    work: Callable[[Job], Result], jobs: Iterable[Job], threads: int = 1
+) -> Generator[Result, None, None]:
+    """Yields `work(job)` for each job, in order, from at least that many threads."""
+    workers = max(threads, min(4, (os.cpu_count() or 1) // 4))
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(workers, thread_name_prefix="prefetch") as pool:
         for job in jobs:

@@ -1,15 +1,18 @@
 """A scene, its features, and the order of its pairs."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple, Protocol, TypeVar
 
+import msgspec
 import numpy as np
 from jaxtyping import Float, Int
 
 ImageId = int | str
 Count = TypeVar("Count", int, np.ndarray)
+_UNSCALED = np.ones(4, np.float32)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,25 @@ def detected_scene(image: Scene, boxes: Float[np.ndarray, "objects 4"]) -> Scene
     return replace(image, boxes=boxes, labels=labels, relations=relations)
 
 
+def network_size(scene: Scene) -> tuple[int, int]:
+    """The width and height at which networks see a photo, rounded as in the reference: 600 on
+    its shorter side, unless the longer would pass 1,000."""
+    short, long = sorted((scene.width, scene.height))
+    shorter = 600 if long / short * 600 <= 1000 else max(round(1000 * short / long), 1)
+    longer = min(int(shorter * long / short), 1024)
+    return (shorter, longer) if scene.width < scene.height else (longer, shorter)
+
+
+def network_scale(scene: Scene) -> Float[np.ndarray, "4"]:
+    """What takes a box to those pixels."""
+    return np.tile(np.divide(network_size(scene), (scene.width, scene.height)), 2).astype("float32")
+
+
+def offsets(counts: Sequence[int] | Int[np.ndarray, " runs"]) -> Int[np.ndarray, " runs+1"]:
+    """Where each of several consecutive runs starts, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
 def scene_seed(image_id: ImageId) -> int:
     """What makes one scene's random draws differ from another's."""
     return zlib.crc32(str(image_id).encode())
@@ -46,10 +68,11 @@ class Features(NamedTuple):
     detector_logits: Float[np.ndarray, "objects classes"] | None = None
     # Present where the boxes are detections: each one's regression for every class, or one for all.
     boxes_per_class: Float[np.ndarray, "objects #classes 4"] | None = None
+    # Present where `union` is only a sample: its rows' places in `union_pairs`, in rising order.
+    union_rows: Int[np.ndarray, " unions"] | None = None
 
 
-@dataclass(frozen=True)
-class FeatureSpec:
+class FeatureSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """What made a set of features. A model reads only features of the kind it trained on."""
 
     extractor: str
@@ -58,6 +81,16 @@ class FeatureSpec:
     union_dim: int
     directed: bool  # whether the union of (i, j) differs from that of (j, i)
     detector_logits: bool  # for the annotated boxes; detections always have them
+    weights: str = ""  # a digest of the network's, where the features come from photos
+
+    def __str__(self) -> str:
+        return f"{self.extractor} features" + (
+            f" of weights {self.weights}" if self.weights else ""
+        )
+
+    def scale(self, scene: Scene) -> Float[np.ndarray, "4"]:
+        """As in the reference, a model on photos reads boxes in the resized photo's pixels."""
+        return network_scale(scene) if self.weights else _UNSCALED
 
 
 class Example(NamedTuple):
@@ -68,6 +101,8 @@ class Example(NamedTuple):
 
 
 class Examples(Protocol):
+    def __len__(self) -> int: ...
+
     def __getitem__(self, index: int, /) -> Example: ...
 
 

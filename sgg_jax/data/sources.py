@@ -4,7 +4,8 @@ import io
 from pathlib import Path
 
 from sgg_jax.data import demo
-from sgg_jax.data.store import Store, store_file, write_store
+from sgg_jax.data.store import Store, store_file
+from sgg_jax.data.store_writer import write_store
 from sgg_jax.errors import SggError
 
 
@@ -15,20 +16,14 @@ def open_store(source: str | Path, detections: bool = False) -> Store:
     """
     if str(source) == demo.NAME:
         memory = io.BytesIO()
-        dataset, extract = demo.draw(seed=0)
-        write_store(
-            memory,
-            dataset,
-            demo.SPEC,
-            extract,
-            demo.detect(dataset, extract) if detections else None,
-        )
+        write_store(memory, *demo.draw(0, detections))
         return Store(memory, demo.NAME, detections)
     path = store_file(Path(source).expanduser())
     if not path.exists():
         raise SggError(
-            f"{source}: no feature store there. Make one with `python data_prep/extract.py "
-            f"--dataset DATASET --extractor layout --out {source}`, or try the demo, which "
+            f"{source}: no feature store there. Make one with `python data_prep/convert.py "
+            "--format vg150 --source DIR --out DATASET` and `python data_prep/extract.py "
+            f"--dataset DATASET --out {source}`, or try the demo, which "
             "needs no data: `python train.py --config configs/dist.py:demo`"
         )
     return Store(path, str(path.resolve()), detections)

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Int
 
-from sgg_jax.data.scenes import Example
-from sgg_jax.data.store import Split
+from sgg_jax.data.scenes import Example, Examples, Features
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 
@@ -29,11 +28,23 @@ class Renumbering:
         return renumbered
 
 
+def renumbered_features(features: Features, columns: Int[np.ndarray, " classes"]) -> Features:
+    """`columns` has each new class's old index, and 0 for one that the detector lacks."""
+    if features.detector_logits is not None:
+        logits = features.detector_logits[:, columns]
+        logits[:, 1:][:, columns[1:] == 0] = _IMPOSSIBLE
+        features = features._replace(detector_logits=logits)
+    if features.boxes_per_class is not None and features.boxes_per_class.shape[1] > 1:
+        features = features._replace(boxes_per_class=features.boxes_per_class[:, columns])
+    return features
+
+
 class TranslatedSplit:
     """A split's examples in the model's numbering."""
 
-    def __init__(self, split: Split, model: Vocabulary, labels_given: bool) -> None:
-        source = split.vocabulary
+    def __init__(
+        self, split: Examples, source: Vocabulary, model: Vocabulary, labels_given: bool
+    ) -> None:
         self._split, self._names, self._labels_given = split, source.objects, labels_given
         self._to_model = None if source == model else Renumbering(source, model)
         self._columns = Renumbering(model, source).labels
@@ -49,11 +60,8 @@ class TranslatedSplit:
         if self._labels_given and not labels.all():
             name = self._names[scene.labels[labels.argmin()] - 1]
             raise SggError(f"image {scene.image_id!r}: the run has no object class {name!r}")
-        if features.detector_logits is not None:
-            logits = features.detector_logits[:, self._columns]
-            logits[:, 1:][:, self._columns[1:] == 0] = _IMPOSSIBLE
-            features = features._replace(detector_logits=logits)
-        if features.boxes_per_class is not None and features.boxes_per_class.shape[1] > 1:
-            features = features._replace(boxes_per_class=features.boxes_per_class[:, self._columns])
         relations = self._to_model.relations(scene.relations)
-        return Example(replace(scene, labels=labels, relations=relations), features)
+        return Example(
+            replace(scene, labels=labels, relations=relations),
+            renumbered_features(features, self._columns),
+        )

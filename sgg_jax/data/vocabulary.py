@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from jaxtyping import Int
 
@@ -60,9 +61,34 @@ class Vocabulary:
         )
 
 
+class _Listed(msgspec.Struct):
+    objects: tuple[str, ...] | None = None
+    predicates: tuple[str, ...] | None = None
+    label_to_idx: dict[str, int] | None = None
+    predicate_to_idx: dict[str, int] | None = None
+
+
+def _names(
+    key: str, listed: tuple[str, ...] | None, numbered: dict[str, int] | None
+) -> tuple[str, ...]:
+    if listed is not None:
+        return listed
+    if numbered is None:
+        raise SggError(f"lacks the list `{key}`")
+    names = {index: name for name, index in numbered.items() if index}
+    if sorted(names) != list(range(1, len(names) + 1)):
+        raise SggError(f"its {key} are not numbered 1, 2, 3 and so on")
+    return tuple(names[index] for index in sorted(names))
+
+
 def read_vocabulary(path: Path) -> Vocabulary:
-    vocabulary = read_json(path, Vocabulary)
+    """Reads our vocabulary.json, or a dictionary such as VG-SGG-dicts.json."""
+    file = read_json(path, _Listed)
     with located(path):
+        vocabulary = Vocabulary(
+            _names("objects", file.objects, file.label_to_idx),
+            _names("predicates", file.predicates, file.predicate_to_idx),
+        )
         for names in (vocabulary.objects, vocabulary.predicates):
             for name, count in Counter(map(_canonical, names)).items():
                 if count > 1:

@@ -26,6 +26,7 @@ class Graph:
     labels: Int[np.ndarray, " objects"]
     triples: Int[np.ndarray, "triples 3"]  # subject's box, predicate, object's box
     scores: Float[np.ndarray, " triples"]
+    box_scores: Float[np.ndarray, " objects"] | None = None  # the confidence in each label
 
     @classmethod
     def empty(cls, image_id: ImageId) -> "Graph":
@@ -40,6 +41,7 @@ class Graph:
             "image_id": self.image_id,
             "boxes": self.boxes.tolist(),
             "labels": [vocabulary.objects[label - 1] for label in self.labels],
+            **({} if self.box_scores is None else {"box_scores": self.box_scores.tolist()}),
             "triples": [[s, vocabulary.predicates[p - 1], o, score] for (s, p, o), score in rows],
         }
 
@@ -49,6 +51,7 @@ class Graph:
 
 class _GraphRecord(ObjectsRecord, gc=False):
     triples: list[tuple[BoxIndex, str, BoxIndex, Score]]
+    box_scores: list[Score] | None = None
 
 
 def read_graphs(
@@ -60,8 +63,11 @@ def read_graphs(
         with located(place):
             boxes, labels = record.arrays(objects)
             triples = record.indexed(record.triples, predicates)
+            listed = None if record.box_scores is None else np.array(record.box_scores)
+            if listed is not None and len(listed) != len(boxes):
+                raise SggError(f"{len(boxes)} boxes but {len(listed)} box_scores")
         scores = np.array([row[3] for row in record.triples], np.float64)
         empty = False
-        yield place, Graph(record.image_id, boxes, labels, triples, scores)
+        yield place, Graph(record.image_id, boxes, labels, triples, scores, listed)
     if empty:
         raise SggError(f"{path}: holds no predictions")

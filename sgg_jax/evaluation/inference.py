@@ -1,6 +1,6 @@
 """Runs a model over scenes, a packed batch at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.packing import EMPTY, Shape, plan_batches
 from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.prefetch import prefetched
-from sgg_jax.data.scenes import Example, Examples, FeatureSpec, union_count
+from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene, union_count
 from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.readings import Reading
@@ -48,6 +48,7 @@ class Predictor:
             return _Packed(objects, outputs.predicate_scores, outputs.entropy)
 
         self._predict = devices.map_shards(predict)
+        self._predict_one = devices.first().map_shards(predict)
         self._round = jax.jit(partial(with_rounded_kernels, precision=model.settings.precision))
 
     def prepared(self, variables: Variables) -> Variables:
@@ -83,48 +84,55 @@ class Predictor:
 
         # The devices work on one batch while the caller takes the one before.
         running: Iterator[tuple[int, Readings]] = iter(())
-        for shards, batch in prefetched(load, zip(plan.slots, plan.shapes, strict=True)):
-            previous, running = running, _unpacked(shards, self._predict(shared, batch))
+        for shards, batch in prefetched(load, zip(plan.slots, plan.shapes, strict=True), devices):
+            previous, running = running, self._unpacked(shards, self._predict(shared, batch))
             yield from previous
         yield from running
 
-    def read_one(
-        self, variables: Variables, example: Example, seeds: Sequence[int] = (0,)
-    ) -> Readings:
-        # Rounded up, so that scenes of many sizes share a few compilations.
-        objects = -(-max(len(example.scene.boxes), 1) // 16) * 16
-        pairs, unions = (union_count(objects, directed) for directed in (True, self._spec.directed))
-        shards = [[_item(0, example)], *[[]] * (len(self._devices) - 1)]
-        batch = pack(shards, Shape(1, objects, pairs, unions), self._spec, self._model.classes)
-        shared = self._devices.replicate((variables, np.array(seeds, np.uint32)))
-        [(_, readings)] = _unpacked(shards, self._predict(shared, batch))
-        return readings
+    def read_each(
+        self, variables: Variables, examples: Iterable[Example], seeds: Sequence[int] = (0,)
+    ) -> Iterator[tuple[Scene, Readings]]:
+        """One scene at a time and on one device, for scenes whose sizes are not known ahead."""
+        shared = self._devices.first().replicate((variables, np.array(seeds, np.uint32)))
+        for example in examples:
+            # Rounded up, so that scenes of many sizes share a few compilations.
+            objects = -(-max(len(example.scene.boxes), 1) // 16) * 16
+            pairs, unions = union_count(objects, True), union_count(objects, self._spec.directed)
+            shards = [[_item(0, example)]]
+            batch = pack(shards, Shape(1, objects, pairs, unions), self._spec, self._model.classes)
+            [(_, readings)] = self._unpacked(shards, self._predict_one(shared, batch))
+            yield example.scene, readings
 
     def _images_that_fit(self, object_counts: Int[np.ndarray, " scenes"]) -> int:
         pairs = max(union_count(object_counts, directed=True).mean(), 1)
         fit = _NUMBERS_PER_DEVICE / (pairs * self._model.numbers_per_pair())
         return int(np.clip(fit, 1, _IMAGES_PER_DEVICE))
 
+    def _unpacked(
+        self, shards: Sequence[Sequence[Item]], packed: _Packed
+    ) -> Iterator[tuple[int, Readings]]:
+        packed = jax.device_get(packed)
+        for device, items in enumerate(shards):
+            found, scores, entropy = jax.tree.map(itemgetter(device), packed)
+            objects = pairs = slice(0, 0)
+            for item in items:
+                scene = item.example.scene
+                objects = slice(objects.stop, objects.stop + len(scene.boxes))
+                pairs = slice(pairs.stop, pairs.stop + len(item.pairs.boxes))
+                labels, confidence, boxes = (array[objects] for array in found)
+                detected = item.example.features.boxes_per_class is not None
+                boxes = boxes / self._spec.scale(scene) if detected else scene.boxes
+                if not (np.isfinite(scores[:, pairs]).all() and np.isfinite(confidence).all()):
+                    raise SggError(f"image {scene.image_id!r}: the model's scores are not finite")
+                spread = None if entropy is None else entropy[pairs]
+                readings = [
+                    Reading(scene.image_id, labels, confidence, boxes, of_seed[pairs], spread)
+                    for of_seed in scores
+                ]
+                yield item.scene_index, readings
+
 
 def _item(index: int, example: Example) -> Item:
+    if example.features.union_rows is not None:
+        raise SggError(f"image {example.scene.image_id!r}: has only a sample of its unions")
     return Item(index, example, candidate_pairs(example.scene))
-
-
-def _unpacked(shards: Sequence[Sequence[Item]], packed: _Packed) -> Iterator[tuple[int, Readings]]:
-    packed = jax.device_get(packed)
-    for device, items in enumerate(shards):
-        found, scores, entropy = jax.tree.map(itemgetter(device), packed)
-        objects = pairs = slice(0, 0)
-        for item in items:
-            scene = item.example.scene
-            objects = slice(objects.stop, objects.stop + len(scene.boxes))
-            pairs = slice(pairs.stop, pairs.stop + len(item.pairs.boxes))
-            labels, confidence, boxes = (array[objects] for array in found)
-            if not (np.isfinite(scores[:, pairs]).all() and np.isfinite(confidence).all()):
-                raise SggError(f"image {scene.image_id!r}: the model's scores are not finite")
-            spread = None if entropy is None else entropy[pairs]
-            readings = [
-                Reading(scene.image_id, labels, confidence, boxes, of_seed[pairs], spread)
-                for of_seed in scores
-            ]
-            yield item.scene_index, readings

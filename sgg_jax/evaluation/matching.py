@@ -1,20 +1,36 @@
 """Ranks a batch of graphs, and finds the first triple that matches each true relation."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sgg_jax.boxes import iou
-from sgg_jax.data.scenes import Scene
+from sgg_jax.boxes import enclosing, iou
+from sgg_jax.data.scenes import Scene, offsets
 from sgg_jax.data.statistics import class_triples
-from sgg_jax.data.store import offsets
+from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
+from sgg_jax.settings import Task
 
 IOU_THRESHOLD = 0.5
 UNMATCHED = np.iinfo(np.int32).max
 Rank = Int[np.ndarray, " relations"]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    task: Task
+    vrd: int | None = None  # for VRD's metrics, how many predicates a pair may offer
+
+    def __post_init__(self) -> None:
+        if self.vrd is not None and self.vrd < 1:
+            raise SggError("a pair must offer at least one predicate")
+
+    @property
+    def per_pair(self) -> int:
+        return self.vrd or 1
 
 
 class Matches(NamedTuple):
@@ -25,6 +41,7 @@ class Matches(NamedTuple):
     constrained: Rank  # among each pair's best predicate
     unconstrained: Rank  # among all triples
     annotated: Rank  # among the best predicates of the annotated pairs
+    phrase: Rank  # as the first, where only the box around both ends must overlap
 
 
 class _Triples(NamedTuple):
@@ -50,9 +67,9 @@ class _Triples(NamedTuple):
 
 
 def match(
-    scenes: Sequence[Scene], graphs: Sequence[Graph], depth: int, boxes_given: bool
+    scenes: Sequence[Scene], graphs: Sequence[Graph], depth: int, protocol: Protocol
 ) -> Matches:
-    """Looks `depth` deep into each ranking. The annotated ranking needs `boxes_given`."""
+    """Looks `depth` deep into each ranking."""
     truth = _Triples.join(scenes, [scene.relations for scene in scenes])
     guess = _Triples.join(graphs, [graph.triples for graph in graphs])
     scores = np.concatenate([graph.scores for graph in graphs])
@@ -63,17 +80,23 @@ def match(
         (pair * (guess.rows[:, 1].max(initial=0) + 1) + guess.rows[:, 1], -scores, guess.image)
     )
     guess = guess.take(order)
-    best_of_pair = np.zeros(len(order), bool)
-    best_of_pair[np.unique(pair[order], return_index=True)[1]] = True
+    by_pair, best_of_pair = np.argsort(pair[order], kind="stable"), np.ones(len(order), bool)
+    grouped, most = pair[order][by_pair], protocol.per_pair
+    best_of_pair[by_pair[most:]] = grouped[most:] != grouped[:-most]
+    boxes_given = protocol.task != "sgdet"
     annotated = _on_annotated_pair(guess, truth) if boxes_given else np.zeros(len(order), bool)
     lists = best_of_pair, np.ones(len(order), bool), best_of_pair & annotated
     ranks = np.stack([_rank_within_image(guess.image, listed) for listed in lists])
 
     near = np.flatnonzero(ranks.min(axis=0, initial=UNMATCHED) < depth)
-    guess_row, truth_row = _matching_rows(guess.take(near), truth)
-    first = np.full((len(lists), len(truth.rows)), UNMATCHED)
-    for ranking, found in zip(ranks, first, strict=True):
-        np.minimum.at(found, truth_row, ranking[near[guess_row]])
+    guess_row, truth_row = _same_classes(guess.take(near), truth)
+    guess_row = near[guess_row]
+    own, true = guess.boxes[guess.rows[guess_row, ::2]], truth.boxes[truth.rows[truth_row, ::2]]
+    both = (iou(own, true) >= IOU_THRESHOLD).all(axis=1)
+    around = iou(*(enclosing(ends[:, 0], ends[:, 1]) for ends in (own, true))) >= IOU_THRESHOLD
+    first = np.full((4, len(truth.rows)), UNMATCHED)
+    for ranking, close, found in zip([*ranks, ranks[0]], [both] * 3 + [around], first, strict=True):
+        np.minimum.at(found, truth_row[close], ranking[guess_row[close]])
     return Matches(truth.image, class_triples(truth.rows, truth.labels), *first)
 
 
@@ -90,13 +113,13 @@ def _on_annotated_pair(guess: _Triples, truth: _Triples) -> Bool[np.ndarray, " t
     given = np.full(len(guess.boxes), -1)
     for image in range(len(truth.starts) - 1):
         own, true = slice(*guess.starts[image : image + 2]), slice(*truth.starts[image : image + 2])
-        given[own] = true.start + _given_boxes(guess.boxes[own], truth.boxes[true])
+        given[own] = true.start + given_boxes(guess.boxes[own], truth.boxes[true])
     width = len(truth.boxes) + 1
     pairs = given[guess.rows[:, 0]] * width + given[guess.rows[:, 2]]
     return np.isin(pairs, truth.rows[:, 0] * width + truth.rows[:, 2])
 
 
-def _given_boxes(
+def given_boxes(
     own: Float[np.ndarray, "own 4"], true: Float[np.ndarray, "true 4"]
 ) -> Int[np.ndarray, " own"]:
     """Which given box each of a tool's boxes is, since a tool may have reordered them."""
@@ -105,10 +128,10 @@ def _given_boxes(
     return iou(own[:, None], true).argmax(axis=1)
 
 
-def _matching_rows(
+def _same_classes(
     guess: _Triples, truth: _Triples
 ) -> tuple[Int[np.ndarray, " matches"], Int[np.ndarray, " matches"]]:
-    """Every (guess, truth) of one image and the same three classes whose boxes both overlap."""
+    """Every (guess, truth) of one image and the same three classes."""
     columns = [np.column_stack([t.image, class_triples(t.rows, t.labels)]) for t in (guess, truth)]
     sizes = np.maximum(*(part.max(axis=0, initial=0) for part in columns)) + 1
     guess_key, truth_key = (np.ravel_multi_index(tuple(part.T), sizes) for part in columns)
@@ -117,7 +140,4 @@ def _matching_rows(
     first, end = (np.searchsorted(truth_key[by_key], guess_key, side) for side in ("left", "right"))
     guess_row = np.repeat(np.arange(len(guess_key)), end - first)
     truth_row = by_key[np.arange(len(guess_row)) + (first - offsets(end - first)[:-1])[guess_row]]
-
-    overlap = iou(guess.boxes[guess.rows[guess_row, ::2]], truth.boxes[truth.rows[truth_row, ::2]])
-    close = (overlap >= IOU_THRESHOLD).all(axis=1)
-    return guess_row[close], truth_row[close]
+    return guess_row, truth_row

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -11,11 +11,14 @@ from jaxtyping import Bool, Float, Int
 from sgg_jax.data.scenes import Scene
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.matching import Matches, match
+from sgg_jax.evaluation.matching import Matches, Protocol, match
+from sgg_jax.evaluation.objects import ObjectTotals
 from sgg_jax.evaluation.zero_shot import ZeroShot
-from sgg_jax.settings import Task
 
 KS = (20, 50, 100)
+_ORDER = (
+    "R", "ngR", "mR", "ngmR", "mR_pooled", "zR", "ngzR", "A", "predicate", "phrase", "relationship",
+)  # fmt: skip
 _TRIPLES_PER_BATCH = 50_000
 Prediction = TypeVar("Prediction")
 
@@ -34,6 +37,7 @@ class Evaluation:
     per_predicate: dict[str, PredicateRecall]
     images: int  # those with a true relation; no others count
     images_without_triples: int  # which score zero
+    objects: dict[str, float] | None = None  # "accuracy" in SGCls, and "mAP@0.5" in SGDet
     # The rest is present when seeds are given. `metrics` and `per_predicate` are then means.
     seeds: list[int] | None = None
     std: dict[str, float] | None = None
@@ -45,28 +49,31 @@ class Evaluation:
 def evaluate_graphs(
     predicted: Iterable[tuple[Scene, Graph]],
     predicates: Sequence[str],
-    task: Task,
+    protocol: Protocol,
     zero_shot: ZeroShot | None = None,
 ) -> Evaluation:
     """Scores a stream of scenes and their graphs. Mean recall averages over `predicates`."""
-    totals = Totals(predicates, task, zero_shot)
-    for scenes, graphs in batches(predicted, lambda graph: len(graph.triples)):
-        totals.add(graphs, match(scenes, graphs, max(KS), boxes_given=task != "sgdet"))
-    return totals.evaluation()
+    totals, objects = Totals(predicates, protocol, zero_shot), ObjectTotals(protocol.task)
+    for scenes, graphs in batches(predicted, lambda graph: graph, objects):
+        totals.add(graphs, match(scenes, graphs, max(KS), protocol))
+    return replace(totals.evaluation(), objects=objects.result())
 
 
 def batches(
-    predicted: Iterable[tuple[Scene, Prediction]], triples: Callable[[Prediction], int]
+    predicted: Iterable[tuple[Scene, Prediction]],
+    graph_of: Callable[[Prediction], Graph],
+    objects: ObjectTotals,
 ) -> Iterator[tuple[list[Scene], list[Prediction]]]:
-    """Groups the scenes that have a relation, with their predictions."""
+    """Groups the scenes that have a relation, with their predictions. `objects` sees them all."""
     scenes: list[Scene] = []
     graphs: list[Prediction] = []
     size = 0
     for scene, graph in predicted:
+        objects.add(scene, graph_of(graph))
         if len(scene.relations):
             scenes.append(scene)
             graphs.append(graph)
-            size += triples(graph) + len(scene.relations)
+            size += len(graph_of(graph).triples) + len(scene.relations)
         if size >= _TRIPLES_PER_BATCH:
             yield scenes, graphs
             scenes, graphs, size = [], [], 0
@@ -100,12 +107,10 @@ class _Mean:
 
 
 class Totals:
-    def __init__(self, predicates: Sequence[str], task: Task, zero_shot: ZeroShot | None) -> None:
-        self._predicates, self._boxes_given, self._zero_shot = (
-            predicates,
-            task != "sgdet",
-            zero_shot,
-        )
+    def __init__(
+        self, predicates: Sequence[str], protocol: Protocol, zero_shot: ZeroShot | None
+    ) -> None:
+        self._predicates, self._protocol, self._zero_shot = predicates, protocol, zero_shot
         self._means = defaultdict(
             lambda: _Mean(1), {name: _Mean(len(predicates)) for name in ("mR", "ngmR", "mR_pooled")}
         )
@@ -123,8 +128,13 @@ class Totals:
             self._means[f"{prefix}mR"].add(hits, image, predicate)
             self._means[f"{prefix}zR"].add(hits[unseen], image[unseen], overall[unseen])
         self._means["mR_pooled"].add(found.constrained[:, None] < KS, relation, predicate)
-        if self._boxes_given:
-            self._means["A"].add(found.annotated[:, None] < KS, relation, overall)
+        pooled = {"A": found.annotated} if self._protocol.task != "sgdet" else {}
+        if self._protocol.vrd:
+            pooled |= {"relationship": found.constrained, "phrase": found.phrase}
+        if self._protocol.vrd and self._protocol.task == "predcls":
+            pooled["predicate"] = found.annotated
+        for name, rank in pooled.items():
+            self._means[name].add(rank[:, None] < KS, relation, overall)
 
     def evaluation(self) -> Evaluation:
         images = int(self._means["R"].counts[0])
@@ -132,7 +142,7 @@ class Totals:
             raise SggError("no scene has a true relation, so there is nothing to recall")
         values = {
             name: self._means[name].percent().mean(axis=0)
-            for name in ("R", "ngR", "mR", "ngmR", "mR_pooled", "zR", "ngzR", "A")
+            for name in _ORDER
             if self._means[name].counts.any()
         }
         values["F"] = 2 * values["R"] * values["mR"] / np.maximum(values["R"] + values["mR"], 1e-12)

@@ -8,6 +8,7 @@ from sgg_jax.data.scenes import Scene
 from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, read_vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph, read_graphs
+from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.settings import Task
@@ -19,6 +20,7 @@ def evaluate_predictions(
     task: Task,
     vocabulary: str | Path | None = None,
     zero_shot: str | Path | None = None,
+    vrd: int | None = None,
 ) -> Evaluation:
     """Without `vocabulary`, the one beside the annotations serves, else the names in them."""
     annotations = Path(annotations)
@@ -36,7 +38,7 @@ def evaluate_predictions(
         read_graphs(Path(predictions), objects, predicates),
         annotations,
     )
-    return evaluate_graphs(joined, classes.predicates, task, unseen)
+    return evaluate_graphs(joined, classes.predicates, Protocol(task, vrd), unseen)
 
 
 def _joined(

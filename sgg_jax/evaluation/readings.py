@@ -34,13 +34,14 @@ def for_each_seed(readings: list[Reading], seeds: Sequence[int]) -> list[Reading
     return readings * (len(seeds) // len(readings))
 
 
-def to_graph(reading: Reading, depth: int = max(KS)) -> Graph:
-    """Keeps each pair's best predicate and the `depth` best triples: all that a metric reads."""
+def to_graph(reading: Reading, depth: int = max(KS), per_pair: int = 1) -> Graph:
+    """Keeps each pair's best predicates and the `depth` best triples: all that a metric reads."""
     scores = reading.triple_scores
     rest = np.append(scores, np.float32("inf"))  # the cut where `depth` is 0
     cut = max(scores.size - depth, 0)
     kept = scores >= np.partition(rest, cut)[cut]
-    kept[np.arange(len(scores)), scores.argmax(axis=1)] = True
+    best = scores.argmax(axis=1)[:, None] if per_pair == 1 else (-scores).argsort(stable=True)
+    kept[np.arange(len(scores))[:, None], best[:, :per_pair]] = True
     return _graph(reading, scores, *np.divmod(np.flatnonzero(kept), scores.shape[1]))
 
 
@@ -58,9 +59,10 @@ def softmax_draws(reading: Reading, seeds: Sequence[int]) -> list[Graph]:
 
 
 def _graph(reading: Reading, scores: np.ndarray, pair: np.ndarray, predicate: np.ndarray) -> Graph:
-    subjects, objects = ordered_pairs(len(reading.labels))[pair].T
-    triples = np.column_stack([subjects, predicate + 1, objects])
-    return Graph(reading.image_id, reading.boxes, reading.labels, triples, scores[pair, predicate])
+    ends = ordered_pairs(len(reading.labels))[pair]
+    triples = np.column_stack([ends[:, 0], predicate + 1, ends[:, 1]])
+    objects = reading.image_id, reading.boxes, reading.labels
+    return Graph(*objects, triples, scores[pair, predicate], reading.object_scores)
 
 
 def uncertainty_record(

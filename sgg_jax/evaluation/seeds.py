@@ -9,10 +9,10 @@ from jaxtyping import Float, Int
 
 from sgg_jax.data.scenes import Scene
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.matching import UNMATCHED, Matches, match
+from sgg_jax.evaluation.matching import UNMATCHED, Matches, Protocol, match
 from sgg_jax.evaluation.metrics import KS, Evaluation, PredicateRecall, Totals, batches
+from sgg_jax.evaluation.objects import ObjectTotals
 from sgg_jax.evaluation.zero_shot import ZeroShot
-from sgg_jax.settings import Task
 
 _CUTS = (*KS, UNMATCHED)
 
@@ -44,17 +44,18 @@ def evaluate_samples(
     predicted: Iterable[tuple[Scene, Samples]],
     seeds: Sequence[int],
     predicates: Sequence[str],
-    task: Task,
+    protocol: Protocol,
     zero_shot: ZeroShot | None = None,
 ) -> Evaluation:
-    totals = [Totals(predicates, task, zero_shot) for _ in seeds]
+    totals = [Totals(predicates, protocol, zero_shot) for _ in seeds]
+    objects = ObjectTotals(protocol.task)
     oracle, drawn = _Oracle(len(seeds)), _Oracle(len(seeds))
 
     def matched(scenes: Sequence[Scene], graphs: Sequence[Graph]) -> Matches:
-        return match(scenes, graphs, UNMATCHED, boxes_given=task != "sgdet")
+        return match(scenes, graphs, UNMATCHED, protocol)
 
     distinct = 1
-    for scenes, samples in batches(predicted, lambda one: len(one.graphs[0].triples)):
+    for scenes, samples in batches(predicted, lambda one: one.graphs[0], objects):
         by_seed = list(zip(*(one.graphs for one in samples), strict=True))
         found, distinct = [matched(scenes, graphs) for graphs in by_seed], len(by_seed)
         for total, graphs, matches in zip(totals, by_seed, found, strict=False):
@@ -69,6 +70,7 @@ def evaluate_samples(
     *cut, uncut = recall.tolist()
     return replace(
         result,
+        objects=objects.result(),
         seeds=list(seeds),
         oracle_recall=uncut,
         oracle_recall_at={f"oR@{k}": row for k, row in zip(KS, cut, strict=True)},

@@ -7,12 +7,13 @@ from typing import IO
 import msgspec
 from tqdm import tqdm
 
-from sgg_jax.data.scenes import Scene
+from sgg_jax.data.scenes import Examples, Scene
 from sgg_jax.data.store import Split
 from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.inference import Predictor
+from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
 from sgg_jax.evaluation.readings import for_each_seed, softmax_draws, to_graph, uncertainty_record
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
@@ -28,6 +29,8 @@ def evaluate_split(
     *,
     task: Task,
     model_vocabulary: Vocabulary,
+    examples: Examples | None = None,
+    vrd: int | None = None,
     zero_shot: ZeroShot | None = None,
     batch_size: int | None = None,
     seeds: Sequence[int] | None = None,
@@ -36,11 +39,13 @@ def evaluate_split(
 ) -> Evaluation:
     """Scores in the split's numbering, extended by the classes that only the model has.
 
-    Without `seeds`, the seed is 0 and there is no spread or oracle recall.
+    `examples` stand in for the split's own. Without `seeds`, the seed is 0 and there is no
+    spread or oracle recall.
     """
     classes = split.vocabulary.extended(model_vocabulary.objects, model_vocabulary.predicates)
     from_model = Renumbering(model_vocabulary, classes)
-    examples = TranslatedSplit(split, model_vocabulary, labels_given=task == "predcls")
+    protocol, source = Protocol(task, vrd), split if examples is None else examples
+    translated = TranslatedSplit(source, split.vocabulary, model_vocabulary, task == "predcls")
 
     def renumbered(graph: Graph) -> Graph:
         if classes == model_vocabulary:
@@ -49,11 +54,13 @@ def evaluate_split(
         return replace(graph, labels=labels, triples=triples)
 
     def predicted() -> Iterator[tuple[Scene, Samples]]:
-        read = predictor.read(variables, examples, split.object_counts, batch_size, seeds or [0])
+        read = predictor.read(variables, translated, split.object_counts, batch_size, seeds or [0])
         for index, readings in tqdm(
             read, split.name, len(split), leave=False, unit="scene", disable=None
         ):
-            graphs = [renumbered(to_graph(reading)) for reading in readings]
+            graphs = [
+                renumbered(to_graph(reading, per_pair=protocol.per_pair)) for reading in readings
+            ]
             if save_to is not None:
                 save_to.write(graphs[0].line(classes))
             if save_uncertainty_to is not None:
@@ -66,6 +73,6 @@ def evaluate_split(
 
     predicates = split.vocabulary.predicates
     if seeds is not None:
-        return evaluate_samples(predicted(), seeds, predicates, task, zero_shot)
+        return evaluate_samples(predicted(), seeds, predicates, protocol, zero_shot)
     graphs = ((scene, samples.graphs[0]) for scene, samples in predicted())
-    return evaluate_graphs(graphs, predicates, task, zero_shot)
+    return evaluate_graphs(graphs, predicates, protocol, zero_shot)

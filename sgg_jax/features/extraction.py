@@ -1,75 +1,165 @@
-"""Applies an extractor: to a dataset folder, giving a store, or to one scene."""
+"""Applies an extractor to a dataset, giving a store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jaxtyping import Int
+from tqdm import tqdm
 
-from sgg_jax.data.dataset import SceneRecord, parse_record, read_dataset
-from sgg_jax.data.detections import DetectionsRecord, read_detections, supplied_logits
-from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene
-from sgg_jax.data.store import Detected, Extract, store_file, write_store
-from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.data.dataset import Dataset
+from sgg_jax.data.detections import read_detections, with_supplied_logits
+from sgg_jax.data.pairs import assigned_labels, assigned_pairs, sample_pairs
+from sgg_jax.data.photos import Photos, check_photo, scene_photo
+from sgg_jax.data.prefetch import prefetched
+from sgg_jax.data.scenes import Example, Scene, scene_seed, union_count, union_rows
+from sgg_jax.data.store import store_file
+from sgg_jax.data.store_writer import Contents, DetectionRoom, Seen, write_store_file
 from sgg_jax.errors import SggError
 from sgg_jax.features import layout
-from sgg_jax.files import written_whole
-from sgg_jax.settings import Task
+from sgg_jax.features.extractors import MAX_DETECTIONS, Detector, Extractor, View
+from sgg_jax.formats.named import dataset_of, lasting_name, photos_of
+from sgg_jax.settings import Precision
 
-EXTRACTORS: dict[str, tuple[FeatureSpec, Extract]] = {"layout": (layout.SPEC, layout.extract)}
+_SAMPLE_BYTES = 512 << 10  # of unions an image: 64 at the papers' width
+Supplied = Mapping[str, Sequence[Scene]]
 
 
 def extract_store(
     dataset: str | Path,
-    extractor: str,
+    extractor: str | Path,
     out: str | Path,
     overwrite: bool = False,
     detections: str | Path | None = None,
+    *,
+    detector: str | None = None,
+    max_detections: int | None = None,
+    training_pairs: int | None = None,
+    only_detections: bool = False,
+    vocabulary: str | Path | None = None,
+    precision: Precision | None = None,
 ) -> Path:
-    """Writes the store and returns its file. A failed extraction leaves `out` as it was.
+    """Writes the store, or goes on with an unfinished one, and returns its file.
 
-    With a file of `detections`, their boxes get features too, for SGDet.
+    For SGDet, give a file of `detections` or a `detector`. docs/features.md has each option.
     """
-    if extractor not in EXTRACTORS:
-        raise SggError(f"unknown extractor {extractor!r}; choose from {', '.join(EXTRACTORS)}")
+    is_layout, detects = extractor == "layout", detections is not None or detector is not None
+    for option, ignored, reason in (
+        ("detector", detector and detections, "--detections gives the boxes"),
+        ("max-detections", max_detections is not None and not detector, "it needs --detector"),
+        ("only-detections", only_detections and not detects, "there are no detections"),
+        ("training-pairs", training_pairs is not None and not detects, "there are no detections"),
+        ("training-pairs", training_pairs is not None and is_layout, "layout keeps every pair"),
+        ("vocabulary", vocabulary and is_layout, "layout has no detector"),
+        ("precision", precision and is_layout, "layout has no network"),
+    ):
+        if ignored:
+            raise SggError(f"--{option} would be ignored: {reason}")
+    if training_pairs is not None and training_pairs < 2:
+        raise SggError("--training-pairs must be at least 2")
     target = store_file(Path(out).expanduser())
     if target.exists() and not overwrite:
         raise SggError(f"{target}: already exists; pass --overwrite to replace it")
-    scenes = read_dataset(Path(dataset).expanduser())
-    spec, extract = EXTRACTORS[extractor]
-    detected = None
-    if detections is not None:
-        found = read_detections(Path(detections).expanduser(), scenes)
-        detected = Detected(found, partial(_extract_supplied, extract, scenes.vocabulary))
-    with written_whole(target) as scratch:
-        write_store(scratch, scenes, spec, extract, detected, progress=True)
+
+    scenes = dataset_of(str(dataset))
+    supplied = read_detections(Path(detections).expanduser(), scenes) if detections else None
+    network = None
+    if not is_layout:
+        from sgg_jax.features.loading import load_network
+
+        network = load_network(str(extractor), vocabulary, precision)
+    using = Extractor(network, scenes.vocabulary)
+    limit = MAX_DETECTIONS if max_detections is None else max_detections
+    finder = using.detector(detector, limit) if detector else None
+    pairs = None if is_layout else training_pairs or _SAMPLE_BYTES // (2 * using.spec.union_dim)
+    contents = Contents(
+        scenes,
+        using.spec,
+        annotated=not only_detections,
+        detections=_room(scenes, supplied, finder, pairs),
+        photos=lasting_name(str(dataset)) if network else "",
+        weights=network.weights.to_bytes() if network else b"",
+        made_with=[detector, network and network.weights.about.precision, supplied],
+    )
+    if network or finder:
+        photos = photos_of(str(dataset))
+        _check_photos(scenes, photos)
+        extract = partial(_from_photos, contents, using, photos, supplied, finder)
+    else:
+        extract = partial(_from_layout, contents, supplied)
+    write_store_file(target, contents, extract, start_over=overwrite)
     return target
 
 
-def _extract_supplied(
-    extract: Extract, vocabulary: Vocabulary, scenes: Sequence[Scene]
-) -> Features:
-    return extract(scenes)._replace(
-        detector_logits=supplied_logits(scenes, len(vocabulary.objects) + 1),
-        boxes_per_class=np.concatenate([scene.boxes for scene in scenes])[:, None],
-    )
+def _room(
+    dataset: Dataset, supplied: Supplied | None, detector: Detector | None, pairs: int | None
+) -> DetectionRoom | None:
+    if detector:
+        boxes = {name: [detector.limit] * len(scenes) for name, scenes in dataset.splits.items()}
+        return DetectionRoom(boxes, detector.name == "own", pairs)
+    if supplied is None:
+        return None
+    boxes = {name: [len(scene.boxes) for scene in scenes] for name, scenes in supplied.items()}
+    return DetectionRoom(boxes, False, pairs)
 
 
-def example_from(
-    record: Mapping[str, Any], vocabulary: Vocabulary, spec: FeatureSpec, task: Task
-) -> Example:
-    """Extracts the features of one scene, given as a dictionary in the dataset format."""
-    if EXTRACTORS.get(spec.extractor, (None,))[0] != spec:
-        raise SggError(
-            f"{spec.extractor} features cannot be computed from boxes; pass one of `run.examples()`"
-        )
-    # A prediction never reads relations, nor labels where the task is to find them.
-    record, extract = {**record, "relations": []}, EXTRACTORS[spec.extractor][1]
-    if task == "sgcls":
-        record["labels"] = [vocabulary.objects[0]] * len(record.get("boxes", ()))
-    scene = parse_record(record, SceneRecord).scene(vocabulary)
-    if task != "sgdet":
-        return Example(scene, extract([scene]))
-    scene = parse_record(record, DetectionsRecord).scene(scene, vocabulary)
-    return Example(scene, _extract_supplied(extract, vocabulary, [scene]))
+def _check_photos(dataset: Dataset, photos: Photos) -> None:
+    """A missing photo should stop the work at its start, and not hours into it."""
+    scenes = [scene for split in dataset.splits.values() for scene in split]
+    for scene in tqdm(scenes, "check photos", unit="photo", leave=False, disable=None):
+        check_photo(photos, scene)
+
+
+def _from_layout(
+    contents: Contents, supplied: Supplied | None, split: str, first: int
+) -> Iterator[Seen]:
+    scenes, vocabulary = contents.dataset.splits[split][first:], contents.dataset.vocabulary
+    if supplied is None:
+        return map(Seen, layout.extract_each(scenes))
+    found = supplied[split][first:]
+    examples = map(Example, found, layout.extract_each(found))
+    detected = (with_supplied_logits(example, vocabulary) for example in examples)
+    return map(Seen, layout.extract_each(scenes), detected)
+
+
+def _from_photos(
+    contents: Contents,
+    extractor: Extractor,
+    photos: Photos,
+    supplied: Supplied | None,
+    detector: Detector | None,
+    split: str,
+    first: int,
+) -> Iterator[Seen]:
+    scenes, room = contents.dataset.splits[split], contents.detections
+    most = room.most_unions(split, extractor.spec.directed).tolist() if room else []
+
+    def see(index: int) -> Seen:
+        scene = scenes[index]
+        view = View(extractor, scene, scene_photo(photos, scene), detector)
+        annotated = view.features(scene) if contents.annotated else None
+        if room is None:
+            return Seen(annotated)
+        sampler = partial(_stored_unions, scene, most[index], extractor.spec.directed)
+        if supplied is None:
+            return Seen(annotated, view.detected(sampler))
+        return Seen(annotated, view.supplied(supplied[split][index], sampler))
+
+    return prefetched(see, range(first, len(scenes)), extractor.threads)
+
+
+def _stored_unions(
+    truth: Scene, most: int, directed: bool, detected: Scene
+) -> Int[np.ndarray, " unions"] | None:
+    """All of them where they fit, and otherwise a sample of those that training would draw."""
+    count = len(detected.boxes)
+    if union_count(count, directed) <= most:
+        return None
+    if not most or not len(truth.relations):
+        return np.empty(0, np.int32)
+    detected = replace(detected, labels=assigned_labels(truth, detected))
+    random = np.random.default_rng(scene_seed(truth.image_id))
+    pairs = sample_pairs(detected, assigned_pairs(truth, detected), random, most, most // 2)
+    return np.unique(union_rows(pairs.boxes, count, directed))

@@ -4,15 +4,16 @@ The visual branch of a model is linear in the union feature, so each measurement
 bins of its range, which let that branch give any response to it.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from sgg_jax import boxes as geometry
-from sgg_jax.data.scenes import Features, FeatureSpec, Scene, ordered_pairs
-from sgg_jax.data.store import offsets
+from sgg_jax.data.scenes import Features, FeatureSpec, Scene, offsets, ordered_pairs, union_count
 
+_PAIRS_PER_CHUNK = 1 << 14
 _BIN_CENTRES = np.linspace(-1, 1, 5, dtype=np.float32)
 SPEC = FeatureSpec("layout", 1, roi_dim=60, union_dim=120, directed=True, detector_logits=False)
 
@@ -23,10 +24,30 @@ def extract(scenes: Sequence[Scene]) -> Features:
     sizes = np.repeat(np.array([(s.width, s.height) for s in scenes], np.float32), counts, axis=0)
     starts = offsets(counts)[:-1]
     pairs = np.concatenate([ordered_pairs(n) + at for n, at in zip(counts, starts, strict=True)])
-    return Features(
-        roi=_with_bins(_box_measurements(boxes, sizes)),
-        union=_with_bins(_pair_measurements(boxes[pairs[:, 0]], boxes[pairs[:, 1]])),
-    )
+    return Features(of_boxes(boxes, sizes), of_pairs(boxes, pairs))
+
+
+def extract_each(scenes: Sequence[Scene]) -> Iterator[Features]:
+    """Works on many small scenes at once, which is far quicker than on each alone."""
+    counts = np.array([len(scene.boxes) for scene in scenes], np.int64)
+    _, firsts = np.unique(offsets(counts**2)[:-1] // _PAIRS_PER_CHUNK, return_index=True)
+    for first, end in itertools.pairwise([*firsts, len(scenes)]):
+        together, objects = extract(scenes[first:end]), counts[first:end]
+        rois = np.split(together.roi, objects.cumsum()[:-1])
+        unions = np.split(together.union, union_count(objects, directed=True).cumsum()[:-1])
+        yield from map(Features, rois, unions)
+
+
+def of_boxes(
+    boxes: Float[np.ndarray, "objects 4"], sizes: Float[np.ndarray, "*objects 2"]
+) -> Float[np.ndarray, "objects 60"]:
+    return _with_bins(_box_measurements(boxes, sizes))
+
+
+def of_pairs(
+    boxes: Float[np.ndarray, "objects 4"], pairs: Int[np.ndarray, "pairs 2"]
+) -> Float[np.ndarray, "pairs 120"]:
+    return _with_bins(_pair_measurements(boxes[pairs[:, 0]], boxes[pairs[:, 1]]))
 
 
 def _centre(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, "boxes 2"]:
@@ -34,7 +55,7 @@ def _centre(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, "boxes 2"]
 
 
 def _box_measurements(
-    boxes: Float[np.ndarray, "objects 4"], sizes: Float[np.ndarray, "objects 2"]
+    boxes: Float[np.ndarray, "objects 4"], sizes: Float[np.ndarray, "*objects 2"]
 ) -> Float[np.ndarray, "objects 10"]:
     """Corners, centre, sides, area and aspect ratio, relative to the image."""
     extent = geometry.extent(boxes)

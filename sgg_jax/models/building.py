@@ -16,7 +16,6 @@ from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.data.word_vectors import read_word_vectors
 from sgg_jax.errors import SggError
-from sgg_jax.features import layout
 from sgg_jax.models.causal import CausalModel
 from sgg_jax.models.encoders.registry import ENCODERS
 from sgg_jax.models.frequency import FrequencyModel
@@ -42,12 +41,12 @@ def build_model(settings: Settings, vocabulary: Vocabulary) -> nn.Module:
 
 
 def with_label_embeddings(settings: Settings, spec: FeatureSpec) -> Settings:
-    """Layout features say nothing of a class, so by default they come with label embeddings."""
+    """Only a detector's features know the classes, so others come with label embeddings."""
     model = settings.model
     read = ENCODERS[model.encoder].reads(model, settings.task == "predcls")
     if "label_embeddings" not in read or model.label_embeddings is not None:
         return settings
-    wanted = spec.extractor == layout.SPEC.extractor or model.word_vectors is not None
+    wanted = not spec.detector_logits or model.word_vectors is not None
     model = msgspec.structs.replace(model, label_embeddings=wanted)
     return msgspec.structs.replace(settings, model=model)
 

@@ -12,6 +12,7 @@ from sgg_jax.settings import Effect, Settings, flattened
 _log = logging.getLogger(__name__)
 _READ_BY_FREQ = (
     "data",
+    "photos",
     "task",
     "seed",
     "steps",
@@ -48,6 +49,8 @@ def ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
         return ((f"{name}.{key}", reason) for key in sorted(names))
 
     model, optimizer = settings.model, settings.optimizer
+    if settings.task != "sgdet":
+        yield "photos", "only SGDet reads photos"
     if model.head == "frequency":
         reason = "FREQ is a table of counts, with no network, training or effect"
         yield from ((key, reason) for key in keys if key not in _READ_BY_FREQ)

@@ -40,11 +40,16 @@ def _transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]
     return jax.lax.optimization_barrier(flat).reshape(x.shape[::-1])
 
 
+def exactness(precision: str) -> jax.lax.Precision | None:
+    """Without HIGHEST, a GPU would round float32 operands to TF32."""
+    return jax.lax.Precision.HIGHEST if precision == "float32" else None
+
+
 def product(a: Array, b: Array, precision: str, axes: str = "ri,io->ro") -> Array:
-    # Without HIGHEST, a GPU would round float32 operands to TF32.
-    exact = jax.lax.Precision.HIGHEST if precision == "float32" else None
     operands = a.astype(precision), b.astype(precision)
-    return jnp.einsum(axes, *operands, precision=exact, preferred_element_type="float32")
+    return jnp.einsum(
+        axes, *operands, precision=exactness(precision), preferred_element_type="float32"
+    )
 
 
 # The automatic derivative would multiply by the float32 cotangent, at float32's speed.

@@ -22,7 +22,8 @@ def metrics_table(evaluation: Evaluation) -> str:
 
     names = dict.fromkeys(key.partition("@")[0] for key in evaluation.metrics)
     rows = [[name, *(cell(f"{name}@{k}") for k in KS)] for name in names]
-    return _aligned([["metric", *(f"@{k}" for k in KS)], *rows])
+    objects = (f"\nobjects: {key} {value:.2f}" for key, value in (evaluation.objects or {}).items())
+    return _aligned([["metric", *(f"@{k}" for k in KS)], *rows]) + "".join(objects)
 
 
 def oracle_table(evaluation: Evaluation) -> str:

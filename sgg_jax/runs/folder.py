@@ -11,10 +11,11 @@ from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.files import read_json, write_json
+from sgg_jax.features.loading import RUN_FILE
+from sgg_jax.files import read_json, write_json, written_whole
 from sgg_jax.settings import Settings, flattened
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Versioned(msgspec.Struct, frozen=True):
@@ -56,6 +57,10 @@ class RunFolder:
         write_json(self._vocabulary, vocabulary)
         statistics.save(self._statistics)
 
+    def save_extractor(self, weights: bytes) -> None:
+        with written_whole(self.path / RUN_FILE) as scratch:
+            scratch.write_bytes(weights)
+
     @contextmanager
     def claimed(self, record: RunRecord) -> Iterator[None]:
         """Holds the folder for training: a new run, or the same run again."""
@@ -78,12 +83,12 @@ class RunFolder:
         old, new = (flattened(msgspec.to_builtins(r)) for r in (self.record(), record))
         # The store is known by its fingerprint. A cosine and a second stage depend on `steps`.
         fixed = record.config.optimizer.schedule == "cosine" or record.config.reinforcement.steps
-        free = ["config.data"] if fixed else ["config.data", "config.steps"]
+        free = ["format_version", "config.data", "config.photos", *["config.steps"] * (not fixed)]
         changes = [
             "the store holds other data" if key == "store_fingerprint"
-            else f"{key} was {old[key]!r} and is now {new[key]!r}"
-            for key in new
-            if old[key] != new[key] and key not in free
+            else f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
+            for key in old | new
+            if old.get(key) != new.get(key) and key not in free
         ]  # fmt: skip
         # With no checkpoint there is nothing to lose, as after a run that failed at its start.
         if changes and any(self.checkpoints.glob("*")):

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,6 +13,9 @@ import flax.linen as nn
 import msgspec
 
 from sgg_jax import references
+from sgg_jax.data.dataset import SceneRecord, parse_record
+from sgg_jax.data.detections import DetectionsRecord
+from sgg_jax.data.photos import photos_in, scene_photo
 from sgg_jax.data.scenes import Example, FeatureSpec
 from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import Statistics
@@ -25,7 +29,10 @@ from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.readings import Reading, for_each_seed, to_graph, uncertainty_record
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.evaluation.zero_shot import ZeroShot
-from sgg_jax.features.extraction import example_from
+from sgg_jax.features import layout
+from sgg_jax.features.completion import with_every_union
+from sgg_jax.features.extractors import Extractor, View
+from sgg_jax.features.loading import run_network
 from sgg_jax.files import check_outputs, open_file, written_whole
 from sgg_jax.models.building import Variables, build_model, variable_shapes
 from sgg_jax.models.compatibility import check_effect
@@ -38,7 +45,7 @@ SceneInput = Example | Mapping[str, Any]
 MAX_SEEDS = 100
 
 
-def _checked_seeds(seeds: Iterable[int]) -> list[int]:
+def checked_seeds(seeds: Iterable[int]) -> list[int]:
     chosen = [operator.index(seed) for seed in itertools.islice(seeds, MAX_SEEDS + 1)]
     if not 0 < len(chosen) <= MAX_SEEDS or not all(0 <= seed < 2**32 for seed in chosen):
         raise SggError(f"give 1 to {MAX_SEEDS} seeds, each from 0 to {2**32 - 1}")
@@ -66,6 +73,15 @@ class Run:
     def variables(self) -> Variables:
         return {"params": self.params, AVERAGES: self.averages}
 
+    @cached_property
+    def extractor(self) -> Extractor:
+        """What computes this run's kind of features, from its own copy of any weights."""
+        if self.features.weights:
+            return Extractor(run_network(self.path), self.vocabulary)
+        if self.features != layout.SPEC:
+            raise SggError(f"{self.features} cannot be computed; pass one of `run.examples()`")
+        return Extractor(None, self.vocabulary)
+
     def effect(
         self, kind: str | None = None, baseline: str | None = None, subtract: str | None = None
     ) -> Effect:
@@ -81,10 +97,15 @@ class Run:
             raise SggError(f"{baseline or subtract!r} would be ignored: the effect is 'none'")
         return effect
 
-    def examples(self, split: str = "test", data: str | Path | None = None) -> TranslatedSplit:
+    def examples(
+        self, split: str = "test", data: str | Path | None = None, photos: str | Path | None = None
+    ) -> TranslatedSplit:
         """The scenes of a split with their features, ready for `predict`."""
-        scenes = self._store(data)[split]
-        return TranslatedSplit(scenes, self.vocabulary, self.config.task == "predcls")
+        store = self._store(data)
+        scenes = with_every_union(store, store[split], self._photos(data, photos))
+        return TranslatedSplit(
+            scenes, store.vocabulary, self.vocabulary, self.config.task == "predcls"
+        )
 
     def scores(
         self, scene: SceneInput, effect: str | Effect | None = None, seed: int = 0
@@ -118,7 +139,9 @@ class Run:
         split: str = "test",
         *,
         data: str | Path | None = None,
+        photos: str | Path | None = None,
         effect: str | Effect | None = None,
+        vrd: int | None = None,
         zero_shot: str | Path | None = None,
         batch_size: int | None = None,
         seeds: Iterable[int] | None = None,
@@ -130,8 +153,8 @@ class Run:
         Triples that the run's training split lacks are zero-shot, unless a list is given.
         """
         predictor, chosen = (
-            self._predictor(effect),
-            None if seeds is None else _checked_seeds(seeds),
+            self.predictor(effect),
+            None if seeds is None else checked_seeds(seeds),
         )
         if save_predictions is not None and len(chosen or ()) > 1:
             raise SggError("a predictions file holds one prediction an image; give one seed")
@@ -146,6 +169,7 @@ class Run:
             store = stack.enter_context(self._store(data))
             check_outputs([save_predictions, save_uncertainty], [store.name, zero_shot])
             scenes = store[split]
+            examples = with_every_union(store, scenes, self._photos(data, photos))
             unseen = self._zero_shot(store.vocabulary, zero_shot)
             with located(f"{store.name}, {split} split"):
                 return evaluate_split(
@@ -154,6 +178,8 @@ class Run:
                     scenes,
                     task=self.config.task,
                     model_vocabulary=self.vocabulary,
+                    examples=examples,
+                    vrd=vrd,
                     zero_shot=unseen,
                     batch_size=batch_size,
                     seeds=chosen,
@@ -164,11 +190,12 @@ class Run:
     def _readings(
         self, scene: SceneInput, effect: str | Effect | None, seeds: Iterable[int]
     ) -> list[Reading]:
-        chosen = _checked_seeds(seeds)
-        readings = self._predictor(effect).read_one(self.variables, self._example(scene), chosen)
+        chosen = checked_seeds(seeds)
+        examples = [self._example(scene)]
+        [(_, readings)] = self.predictor(effect).read_each(self.variables, examples, chosen)
         return for_each_seed(readings, chosen)
 
-    def _predictor(self, effect: str | Effect | None) -> Predictor:
+    def predictor(self, effect: str | Effect | None) -> Predictor:
         effect = effect if isinstance(effect, Effect) else self.effect(effect)
         if effect not in self._predictors:
             check_effect(self.config, effect)
@@ -178,15 +205,35 @@ class Run:
     def _store(self, data: str | Path | None) -> Store:
         store = open_store(self.config.data if data is None else data, self.config.task == "sgdet")
         if store.spec != self.features:
-            raise SggError(f"{store.name}: has {store.spec}, but the run needs {self.features}")
+            maker = self.path if self.features.weights else self.features.extractor
+            raise SggError(
+                f"{store.name}: has {store.spec}, but the run needs {self.features}; "
+                f"make a store with --extractor {maker}"
+            )
         return store
+
+    def _photos(self, data: str | Path | None, photos: str | Path | None) -> str | Path | None:
+        if photos is not None and self.config.task != "sgdet":
+            raise SggError("--photos would be ignored: only SGDet reads photos")
+        return photos or (self.config.photos if data is None else None)
 
     def _example(self, scene: SceneInput) -> Example:
         if isinstance(scene, Example):
             return scene
-        return example_from(scene, self.vocabulary, self.features, self.config.task)
+        # A prediction never reads relations, nor labels where the task is to find them.
+        record, task = {"image_id": 0, **scene, "relations": []}, self.config.task
+        if task == "sgcls":
+            record["labels"] = [self.vocabulary.objects[0]] * len(record.get("boxes", ()))
+        image = parse_record(record, SceneRecord).scene(self.vocabulary)
+        photo = scene_photo(photos_in(Path()), image) if self.extractor.network else None
+        view = View(self.extractor, image, photo)
+        if task != "sgdet":
+            return Example(image, view.features(image))
+        return view.supplied(parse_record(record, DetectionsRecord).scene(image, self.vocabulary))
 
-    def _zero_shot(self, classes: Vocabulary, listed: str | Path | None) -> ZeroShot:
+    def _zero_shot(self, classes: Vocabulary, listed: str | Path | None) -> ZeroShot | None:
+        if listed is None and not len(self.statistics.seen_triples):
+            return None  # an imported checkpoint does not say what it was trained on
         if listed is None:
             seen = Renumbering(self.vocabulary, classes).triples(self.statistics.seen_triples)
             return ZeroShot.all_but(seen)

@@ -16,7 +16,7 @@ from sgg_jax.data.pairs import (
     sample_pairs,
 )
 from sgg_jax.data.prefetch import prefetched
-from sgg_jax.data.scenes import Example, union_count
+from sgg_jax.data.scenes import Example, ordered_pairs, union_count, union_rows
 from sgg_jax.data.store import Split
 from sgg_jax.devices import Devices
 from sgg_jax.settings import Settings
@@ -40,6 +40,8 @@ class TrainingBatches:
             labels = (assigned_labels(split.scene(i), split.seen(i)) for i in self._scenes.tolist())
             matched = np.array([np.count_nonzero(row) for row in labels])
             max_pairs = np.minimum(union_count(matched, directed=True), max_pairs)
+            stored = split.union_counts[self._scenes] * (1 if split.spec.directed else 2)
+            max_pairs = np.minimum(stored, max_pairs)
         groups, remainder = divmod(settings.batch_size, _GROUP_SIZE)
         self.plan = plan_batches(
             split.object_counts[self._scenes],
@@ -82,7 +84,12 @@ class TrainingBatches:
             matched = assigned_pairs(truth, scene)
         else:
             truth, matched = scene, annotated_pairs(scene)
-        pairs = sample_pairs(scene, matched, random, sampling.max_pairs, sampling.max_related)
-        sizes = len(scene.boxes), len(split.vocabulary.predicates) + 1
+        stored, count = None, len(scene.boxes)
+        if features.union_rows is not None:
+            every = union_rows(ordered_pairs(count), count, split.spec.directed)
+            stored = np.isin(every, features.union_rows)
+        limits = sampling.max_pairs, sampling.max_related
+        pairs = sample_pairs(scene, matched, random, *limits, stored)
+        sizes = count, len(split.vocabulary.predicates) + 1
         shares = recall_shares(truth, matched, pairs, *sizes) if self._rewarded else None
         return Item(index, Example(scene, features), pairs, shares)

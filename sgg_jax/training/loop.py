@@ -12,6 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sgg_jax.config import settings_from
+from sgg_jax.data.scenes import Examples
 from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store import Store
@@ -19,6 +20,8 @@ from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import evaluate_split
+from sgg_jax.features.completion import with_every_union
+from sgg_jax.formats.named import lasting_name
 from sgg_jax.models.building import (
     Variables,
     build_model,
@@ -62,7 +65,8 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         check_features(settings, store.spec)
         if not store["train"].relation_counts.any():
             raise SggError(f"{store.name}: the train split has no relation to learn from")
-        settings = msgspec.structs.replace(settings, data=store.name)
+        photos = settings.photos and lasting_name(settings.photos)
+        settings = msgspec.structs.replace(settings, data=store.name, photos=photos)
         settings, word_vectors = with_word_vectors(
             with_label_embeddings(settings, store.spec), store.vocabulary
         )
@@ -92,6 +96,7 @@ class _Trainer:
         self._folder, self._checkpoints, self._devices = folder, checkpoints, devices
         self._progress = Progress()
         self._validation = store["val"] if "val" in store.splits else None
+        self._examples: Examples | None = None
         kind = settings.validation.effect or settings.effect
         effect = Effect(kind, settings.effect_baseline, settings.effect_subtract)
         self._predictor = Predictor(model, store.spec, effect, devices)
@@ -118,6 +123,11 @@ class _Trainer:
         if self._validation is None or not self._validation.relation_counts.any():
             self._validation = None
             _log.warning("no validation relations: plateaus go unseen and the last step is kept")
+        else:
+            photos = self._settings.photos
+            self._examples = with_every_union(
+                self._store, self._validation, photos, self._devices, keep=True
+            )
         if not self._stage_finished():
             self._loop(state, signals)
         if not self._finished() and not signals:
@@ -145,6 +155,8 @@ class _Trainer:
         store, overlapping = self._store, self._settings.model.count_pairs == "overlapping"
         statistics = count_statistics(store["train"].scenes(), store.vocabulary, overlapping)
         self._folder.save_classes(store.vocabulary, statistics)
+        if store.spec.weights:
+            self._folder.save_extractor(store.extractor_weights())
         return initial_variables(
             self._model, store.spec, statistics, self._settings.seed, word_vectors
         )
@@ -206,6 +218,7 @@ class _Trainer:
                 self._validation,
                 task=settings.task,
                 model_vocabulary=self._store.vocabulary,
+                examples=self._examples,
             ).metrics
         monitor.write(progress.step, "val", metrics)
         score = metrics[settings.validation.metric]

@@ -1,12 +1,11 @@
 """Every model against the PyTorch reference, through the product's own importer."""
 
 import functools
-import os
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from helpers import GOLDEN, assert_matches, under
 from safetensors.numpy import load_file
 
 from sgg_jax.data.batch import Item, pack
@@ -20,7 +19,6 @@ from sgg_jax.models.labelling import final_objects
 from sgg_jax.settings import Effect
 from sgg_jax.training.step import supervised
 
-GOLDEN = Path(os.environ.get("SGG_GOLDEN") or Path(__file__).parent / "golden")
 MODELS = GOLDEN / "models" if (GOLDEN / "models").is_dir() else GOLDEN
 # What each file's tensors do not say.
 FILES = {
@@ -43,17 +41,6 @@ LOSSES = {
     "auxiliary_vis": "auxiliary_visual",
     "auxiliary_frq": "auxiliary_frequency",
 }
-
-
-def assert_matches(actual, expected):
-    """Within 1e-4, absolute or relative."""
-    assert np.shape(actual) == np.shape(expected)
-    error = np.abs(np.asarray(actual) - expected) / np.maximum(np.abs(expected), 1)
-    assert error.max() <= 1e-4
-
-
-def under(tensors, prefix):
-    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
 @functools.cache
@@ -82,7 +69,7 @@ def packed(imported, items):
     objects = sum(len(item.example.scene.boxes) for item in items)
     pairs = sum(len(item.pairs.boxes) for item in items)
     shape = Shape(len(items) + 1, objects + 3, pairs + 5, pairs + 2)
-    return pack([items], shape, imported.spec, imported.model.classes, np.float32)
+    return pack([items], shape, imported.spec, imported.model.classes)
 
 
 def load(name, task):

@@ -27,6 +27,12 @@ class Tensors:
         """For what the reference saves and never reads."""
         self.unread = {name for name in self.unread if not name.startswith(prefixes)}
 
+    def check_all_read(self) -> None:
+        if self.unread:
+            names = sorted(self.unread)
+            more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+            raise SggError(f"the model has no use for the weights {', '.join(names[:6])}{more}")
+
 
 class Conversion:
     """Collects our variables by path. A layer that our model lacks in this task is skipped."""

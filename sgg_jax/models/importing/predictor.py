@@ -74,8 +74,7 @@ def import_predictor(
         variables[path] = np.float32(1) if is_weight else conversion.converted[name]
         if variables[path].shape != leaf.shape:
             raise SggError(f"{name} has shape {variables[path].shape}, expected {leaf.shape}")
-    if state.unread:
-        raise SggError(f"the model has no use for the weights {', '.join(sorted(state.unread))}")
+    state.check_all_read()
     return Imported(settings, spec, model, traverse_util.unflatten_dict(variables, sep="/"))
 
 

@@ -1,0 +1,311 @@
+"""Writes a feature store so that it can go on after a kill.
+
+Every array is given its room in the file at the start. From then on only their contents change,
+never HDF5's own records, and a count of the scenes done follows the data to the disk.
+"""
+
+import hashlib
+import logging
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import h5py
+import msgspec
+import numpy as np
+from jaxtyping import Int
+from tqdm import tqdm
+
+from sgg_jax.data.dataset import Dataset
+from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene, offsets, union_count
+from sgg_jax.data.store import DETECTIONS, EXTRACTOR, FORMAT, FORMAT_VERSION, PROGRESS
+from sgg_jax.errors import SggError
+
+_log = logging.getLogger(__name__)
+_BUFFER_BYTES = 8 << 20
+_COMMIT_SECONDS = 10.0
+_Arrays = dict[str, tuple[tuple[int, ...], Any]]  # each one's shape and type
+
+
+class Seen(NamedTuple):
+    """One scene's features: of its annotated boxes, and of a detector's."""
+
+    annotated: Features | None
+    detected: Example | None = None
+
+
+# Yields a split's scenes in order, from the given one on.
+Extract = Callable[[str, int], Iterable[Seen]]
+
+
+class DetectionRoom(NamedTuple):
+    boxes: Mapping[str, Sequence[int]]  # the most in each scene of each split
+    regressed: bool  # whether a detection has a box for each class
+    unions: int | None = None  # the most stored for a scene; None for all
+
+    def most_unions(self, split: str, directed: bool) -> Int[np.ndarray, " scenes"]:
+        """Only training has a use for a sample."""
+        every = union_count(np.array(self.boxes[split], np.int64), directed)
+        if self.unions is None:
+            return every
+        return np.where(every <= self.unions, every, self.unions if split == "train" else 0)
+
+
+@dataclass(frozen=True)
+class Contents:
+    dataset: Dataset
+    spec: FeatureSpec
+    annotated: bool = True  # whether the annotated boxes get features
+    detections: DetectionRoom | None = None
+    photos: str = ""
+    weights: bytes = b""
+    made_with: Any = None  # whatever else must be the same for the work to go on
+
+    def size(self) -> int:
+        """In bytes, less the annotations. With a detector it is an upper bound."""
+        arrays = (array for name in self.dataset.splits for array in self.arrays(name).values())
+        return len(self.weights) + sum(math.prod(s) * np.dtype(t).itemsize for s, t in arrays)
+
+    def arrays(self, split: str) -> _Arrays:
+        spec, room = self.spec, self.detections
+        classes = len(self.dataset.vocabulary.objects) + 1
+
+        def features(objects: np.ndarray, unions: np.ndarray, logits: bool) -> _Arrays:
+            return {
+                "roi": ((int(objects.sum()), spec.roi_dim), np.float16),
+                "union": ((int(unions.sum()), spec.union_dim), np.float16),
+            } | ({"detector_logits": ((int(objects.sum()), classes), np.float16)} if logits else {})
+
+        counts = np.array([len(scene.boxes) for scene in self.dataset.splits[split]], np.int64)
+        arrays = features(counts, union_count(counts, spec.directed), spec.detector_logits)
+        arrays = arrays if self.annotated else {}
+        if room is None:
+            return arrays
+        counts = np.array(room.boxes[split], np.int64)
+        unions, boxes = room.most_unions(split, spec.directed), int(counts.sum())
+        detected = features(counts, unions, logits=True) | {
+            "boxes": ((boxes, 4), np.float32),
+            "boxes_per_class": ((boxes, classes if room.regressed else 1, 4), np.float32),
+            "object_offsets": ((len(counts) + 1,), np.int64),
+        }
+        if room.unions is not None:
+            detected["union_rows"] = (int(unions.sum()),), np.int32
+            detected["union_offsets"] = (len(counts) + 1,), np.int64
+        return arrays | {f"{DETECTIONS}/{key}": array for key, array in detected.items()}
+
+
+def write_store(target: Path | IO[bytes], contents: Contents, extract: Extract) -> None:
+    with h5py.File(target, "w") as file:
+        _lay_out(file, contents)
+        _fill(file, contents, extract, show_progress=False)
+
+
+def write_store_file(target: Path, contents: Contents, extract: Extract, start_over: bool) -> None:
+    """Works in `TARGET.partial`, which takes the target's place once it is whole.
+
+    Unfinished work of another kind is discarded only with `start_over`.
+    """
+    partial, plan = target.with_name(f"{target.name}.partial"), _plan(contents)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    found, done = _unfinished(partial)
+    if found != plan:
+        if done and not start_over:
+            raise SggError(
+                f"{partial}: is unfinished work with other data or options; repeat the command "
+                "that began it, or pass --overwrite to discard it"
+            )
+        partial.unlink(missing_ok=True)
+        done = 0
+    total = sum(map(len, contents.dataset.splits.values()))
+    needed = contents.size() * (1 - done / max(total, 1))
+    free = shutil.disk_usage(target.parent).free
+    if needed > free:
+        raise SggError(f"{target}: needs {_amount(needed)}, but its disk has {_amount(free)} free")
+    resumed = f", going on after {done:,} of {total:,} scenes" if done else ""
+    _log.info("the store will take up to %s%s", _amount(contents.size()), resumed)
+    with h5py.File(partial, "r+" if found == plan else "x") as file:
+        try:
+            if found != plan:
+                _lay_out(file, contents)
+                file.attrs["plan"] = plan
+            _fill(file, contents, extract, show_progress=True)
+        except BaseException:
+            if PROGRESS not in file or not file[PROGRESS][()]:
+                partial.unlink()
+            raise
+    partial.replace(target)
+
+
+def _amount(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def _plan(contents: Contents) -> str:
+    parts = contents.dataset, contents.spec, contents.annotated, contents.detections
+    described = msgspec.msgpack.encode([*parts, contents.made_with], enc_hook=np.ndarray.tobytes)
+    return hashlib.sha256(described).hexdigest()
+
+
+def _unfinished(partial: Path) -> tuple[str | None, int]:
+    """Its plan and the scenes done. A file that was cut off while it was laid out has neither."""
+    try:
+        with h5py.File(partial, "r+") as file:
+            return file.attrs["plan"], int(file[PROGRESS][()])
+    except BlockingIOError:
+        raise SggError(f"{partial}: another process is writing this store") from None
+    except (OSError, KeyError):
+        return None, 0
+
+
+def _scene_columns(scenes: Sequence[Scene]) -> dict[str, np.ndarray]:
+    text = h5py.string_dtype()
+    return {
+        "image_id": np.array([msgspec.json.encode(s.image_id) for s in scenes], text),
+        "file": np.array([s.file for s in scenes], text),
+        "size": np.array([(s.width, s.height) for s in scenes], np.float32).reshape(-1, 2),
+        "object_offsets": offsets([len(s.boxes) for s in scenes]),
+        "boxes": np.concatenate([np.empty((0, 4), np.float32), *(s.boxes for s in scenes)]),
+        "relation_offsets": offsets([len(s.relations) for s in scenes]),
+        "labels": np.concatenate([np.empty(0, np.int32), *(s.labels for s in scenes)]),
+        "relations": np.concatenate([np.empty((0, 3), np.int32), *(s.relations for s in scenes)]),
+    }
+
+
+def _lay_out(file: h5py.File, contents: Contents) -> None:
+    for name, scenes in contents.dataset.splits.items():
+        group = file.create_group(name)
+        group.update(_scene_columns(scenes))
+        for key, (shape, dtype) in contents.arrays(name).items():
+            at_once = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+            at_once.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+            array = group.create_dataset(key, shape, dtype, dcpl=at_once, fill_time="never")
+            if key.endswith("offsets"):
+                array[:] = 0
+    if contents.weights:
+        file[EXTRACTOR] = np.frombuffer(contents.weights, np.uint8)
+    file[PROGRESS] = np.int64(0)
+    file.attrs.update(
+        format=FORMAT,
+        format_version=FORMAT_VERSION,
+        vocabulary=msgspec.json.encode(contents.dataset.vocabulary).decode(),
+        features=msgspec.json.encode(contents.spec).decode(),
+        annotated=contents.annotated,
+    )
+
+
+def _fill(file: h5py.File, contents: Contents, extract: Extract, show_progress: bool) -> None:
+    done, before, committed_at = int(file[PROGRESS][()]), 0, -math.inf
+    total, hidden = sum(map(len, contents.dataset.splits.values())), None if show_progress else True
+
+    def commit() -> None:
+        nonlocal committed_at
+        file.flush()
+        if file.driver == "sec2":
+            os.fsync(file.id.get_vfd_handle())
+        file[PROGRESS][()] = done
+        file.flush()
+        committed_at = time.monotonic()
+
+    commit()
+    with tqdm(desc="extract", total=total, initial=done, unit="scene", disable=hidden) as bar:
+        try:
+            for name, scenes in contents.dataset.splits.items():
+                writer = _SplitWriter(file[name], contents, scenes, min(done - before, len(scenes)))
+                for seen in extract(name, writer.written):
+                    due = time.monotonic() - committed_at > _COMMIT_SECONDS
+                    done += writer.add(seen, now=due)
+                    bar.update()
+                    if due:
+                        commit()
+                before += len(scenes)
+        finally:
+            commit()
+    file.attrs.update(photos=contents.photos, fingerprint=_fingerprint(file, contents))
+
+
+def _fingerprint(file: h5py.File, contents: Contents) -> str:
+    """Of all that training reads, but for the features themselves."""
+    digest = hashlib.sha256((file.attrs["vocabulary"] + file.attrs["features"]).encode())
+    for group in (file[name] for name in contents.dataset.splits if name != "test"):
+        for key in ("size", "object_offsets", "boxes", "relation_offsets", "labels", "relations"):
+            digest.update(group[key][:].tobytes())
+        if (found := group.get(DETECTIONS)) is not None:
+            starts = found["object_offsets"][:]
+            digest.update(starts.tobytes() + found["boxes"][: starts[-1]].tobytes())
+            if "union_offsets" in found:
+                digest.update(found["union_offsets"][:].tobytes())
+    return digest.hexdigest()
+
+
+class _SplitWriter:
+    """Gathers small scenes into large writes."""
+
+    def __init__(
+        self, group: h5py.Group, contents: Contents, scenes: Sequence[Scene], written: int
+    ) -> None:
+        self._group, self._contents, self._scenes = group, contents, scenes
+        self.written, self._waiting, self._bytes = written, list[Seen](), 0
+        counts = np.array([len(scene.boxes) for scene in scenes], np.int64)
+        self._objects = offsets(counts)
+        self._unions = offsets(union_count(counts, contents.spec.directed))
+
+    def add(self, seen: Seen, now: bool) -> int:
+        """Returns how many scenes it wrote."""
+        self._waiting.append(seen)
+        for features in filter(None, (seen.annotated, seen.detected and seen.detected.features)):
+            self._bytes += features.roi.nbytes + features.union.nbytes
+        count = len(self._waiting)
+        if not (now or self._bytes > _BUFFER_BYTES or self.written + count == len(self._scenes)):
+            return 0
+        if self._contents.annotated:
+            starts = self._objects[self.written], self._unions[self.written]
+            self._write(self._group, [s.annotated for s in self._waiting if s.annotated], *starts)
+        if self._contents.detections:
+            self._write_detections([s.detected for s in self._waiting if s.detected])
+        self.written, self._waiting, self._bytes = self.written + count, [], 0
+        return count
+
+    def _write_detections(self, examples: Sequence[Example]) -> None:
+        group, each = self._group[DETECTIONS], [example.features for example in examples]
+
+        def extended(key: str, counts: list[int]) -> int:
+            start = int(group[key][self.written])
+            group[key][self.written : self.written + len(counts) + 1] = start + offsets(counts)
+            return start
+
+        objects = extended("object_offsets", [len(features.roi) for features in each])
+        boxes = np.concatenate([example.scene.boxes for example in examples])
+        group["boxes"][objects : objects + len(boxes)] = boxes
+        if "union_offsets" in group:
+            unions = extended("union_offsets", [len(features.union) for features in each])
+            each = [
+                f._replace(union_rows=np.arange(len(f.union))) if f.union_rows is None else f
+                for f in each
+            ]
+        else:
+            counts = np.diff(group["object_offsets"][: self.written + 1])
+            unions = union_count(counts, self._contents.spec.directed).sum()
+        self._write(group, each, objects, unions)
+
+    def _write(
+        self, group: h5py.Group, each: Sequence[Features], objects: int, unions: int
+    ) -> None:
+        for key, parts in zip(Features._fields, zip(*each, strict=True), strict=True):
+            if parts[0] is None:
+                continue
+            array, start = group[key], unions if key.startswith("union") else objects
+            with np.errstate(over="ignore"):
+                rows = np.concatenate(parts, dtype=array.dtype)
+            if not np.isfinite(rows).all():
+                row = np.argwhere(~np.isfinite(rows))[0, 0]
+                index = np.searchsorted(offsets([len(p) for p in parts]), row, side="right") - 1
+                raise SggError(
+                    f"image {self._scenes[self.written + index].image_id!r}: its {key} features "
+                    "hold NaN, or a value too large for half precision (65,504)"
+                )
+            array[start : start + len(rows)] = rows

@@ -1,0 +1,61 @@
+"""Computes from the photos the unions that a store keeps only a sample of."""
+
+from pathlib import Path
+
+import numpy as np
+
+from sgg_jax.data.photos import Photos, check_photo, scene_photo
+from sgg_jax.data.scenes import Example, Examples
+from sgg_jax.data.store import Split, Store
+from sgg_jax.devices import Devices
+from sgg_jax.errors import SggError
+from sgg_jax.features.extractors import Extractor, View
+from sgg_jax.features.loading import stored_network
+from sgg_jax.formats.named import photos_of
+
+_KEPT_BYTES = 2 << 30
+
+
+def with_every_union(
+    store: Store,
+    split: Split,
+    photos: str | Path | None,
+    devices: Devices | None = None,
+    keep: bool = False,
+) -> Examples:
+    """`photos` is where the store's dataset is now, if it has moved.
+
+    With `keep`, the first 2 GB stay in memory for the next pass.
+    """
+    if split.has_every_union:
+        return split
+    source = photos_of(str(photos or store.photos))
+    try:
+        check_photo(source, split.scene(0))
+    except SggError as error:
+        raise SggError(
+            f"{store.name}: SGDet reads the photos; if the dataset has moved, say where with "
+            f"--photos or the config's `photos` ({error})"
+        ) from None
+    network = stored_network(store.extractor_weights(), store.name, devices)
+    return _Completed(split, Extractor(network, store.vocabulary), source, _KEPT_BYTES * keep)
+
+
+class _Completed:
+    def __init__(self, split: Split, extractor: Extractor, photos: Photos, room: int) -> None:
+        self._split, self._extractor, self._photos = split, extractor, photos
+        self._kept, self._room = dict[int, np.ndarray](), room
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def __getitem__(self, index: int) -> Example:
+        scene, features = example = self._split[index]
+        if features.union_rows is None:
+            return example
+        if (union := self._kept.get(index)) is None:
+            view = View(self._extractor, scene, scene_photo(self._photos, scene))
+            union = view.unions(scene).astype(np.float16)
+            if union.nbytes < self._room:
+                self._kept[index], self._room = union, self._room - union.nbytes
+        return Example(scene, features._replace(union=union, union_rows=None))

@@ -1,0 +1,133 @@
+"""An extractor as its callers see it: from a scene and its photo to features."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Int
+from PIL import Image
+
+from sgg_jax.data.dataset import MAX_BOXES
+from sgg_jax.data.detections import Found, with_supplied_logits
+from sgg_jax.data.scenes import Example, Features, Scene, union_pairs
+from sgg_jax.data.translation import renumbered_features
+from sgg_jax.data.vocabulary import ClassIndex, Vocabulary
+from sgg_jax.errors import SggError
+from sgg_jax.features import layout
+
+if TYPE_CHECKING:
+    from sgg_jax.features.networks import PhotoNetwork
+
+_log = logging.getLogger(__name__)
+DETECTORS = "own", "owlvit"
+MAX_DETECTIONS = 80
+# Which rows of a scene's unions to compute; None for all.
+Sampler = Callable[[Scene], Int[np.ndarray, " unions"] | None]
+
+
+def _every(_: Scene) -> None:
+    return None
+
+
+class Extractor:
+    """A network, or layout where there is none, with classes numbered as in `vocabulary`."""
+
+    def __init__(self, network: "PhotoNetwork | None", vocabulary: Vocabulary) -> None:
+        self.network, self.vocabulary = network, vocabulary
+        self.spec = network.spec if network else layout.SPEC
+        # Half precision, as in a store, unless the network is asked to be exact.
+        exact = network and network.weights.about.precision == "float32"
+        self.dtype: Any = np.float32 if exact else np.float16
+        own = network.weights.about.classes if network else ()
+        self.to_own = ClassIndex("", own).renumbering(vocabulary.objects)
+        self.from_own = vocabulary.object_index.renumbering(own)
+        if own and (unknown := np.flatnonzero(self.to_own[1:] == 0).tolist()):
+            first = vocabulary.objects[unknown[0]]
+            _log.warning("the detector lacks %d of the classes, such as %r", len(unknown), first)
+
+    @property
+    def threads(self) -> int:
+        """Enough to decode the next photos while every device works."""
+        return 1 + 3 * len(self.network.lanes) if self.network else 2
+
+    def detector(self, name: str | None, limit: int) -> "Detector":
+        return Detector(self, name or ("own" if self.spec.detector_logits else "owlvit"), limit)
+
+
+class Detector:
+    def __init__(self, extractor: Extractor, name: str, limit: int) -> None:
+        if name not in DETECTORS:
+            raise SggError(f"unknown detector {name!r}; choose from {', '.join(DETECTORS)}")
+        if name == "own" and not extractor.spec.detector_logits:
+            raise SggError(f"{extractor.spec.extractor} features have no detector; use owlvit")
+        if not 1 <= limit <= MAX_BOXES:
+            raise SggError(f"the most detections an image must be from 1 to {MAX_BOXES}")
+        self.name, self.limit, self.owlvit = name, limit, None
+        if name == "owlvit":
+            from sgg_jax.features.owlvit import OwlVit
+
+            self.owlvit = OwlVit(extractor.vocabulary.objects)
+
+
+class View:
+    """One photo, which goes through the trunk once however many boxes are asked about."""
+
+    def __init__(
+        self,
+        extractor: Extractor,
+        image: Scene,
+        photo: Image.Image | None,
+        detector: Detector | None = None,
+    ) -> None:
+        self._extractor, self._network = extractor, extractor.network
+        self._image, self._photo, self._detector = image, photo, detector
+        if self._network:
+            assert photo is not None
+            detecting = detector is not None and detector.name == "own"
+            self._sight = self._network.look(photo, image, detecting)
+
+    def unions(self, scene: Scene, rows: Int[np.ndarray, " unions"] | None = None) -> np.ndarray:
+        pairs = union_pairs(len(scene.boxes), self._extractor.spec.directed)
+        pairs = pairs if rows is None else pairs[rows]
+        if self._network is None:
+            return layout.of_pairs(scene.boxes, pairs)
+        if not len(pairs):
+            return np.empty((0, self._extractor.spec.union_dim), np.float32)
+        return self._network.unions(self._sight, scene, pairs)
+
+    def features(self, scene: Scene, sampler: Sampler = _every) -> Features:
+        rows = sampler(scene)
+        if self._network is None:
+            size = np.array([scene.width, scene.height], np.float32)
+            roi, logits = layout.of_boxes(scene.boxes, size), None
+        else:
+            roi, logits = self._network.objects(self._sight, scene)
+        roi, union = roi.astype(self._extractor.dtype), self.unions(scene, rows)
+        features = Features(roi, union, logits, union_rows=rows)
+        return renumbered_features(features, self._extractor.to_own)
+
+    def supplied(self, scene: Scene, sampler: Sampler = _every) -> Example:
+        """For detections that have a label and a score each."""
+        features = self.features(scene, sampler)
+        return with_supplied_logits(Example(scene, features), self._extractor.vocabulary)
+
+    def detect(self) -> Found:
+        detector = self._detector
+        assert detector and self._photo
+        if detector.owlvit:
+            return Found(detector.owlvit(self._photo, self._image, detector.limit))
+        assert self._network
+        found = self._network.detect(self._sight, self._image, detector.limit)
+        labels = self._extractor.from_own[found.scene.labels]
+        return found._replace(scene=replace(found.scene, labels=labels))
+
+    def detected(self, sampler: Sampler = _every) -> Example:
+        scene, logits, per_class = self.detect()
+        if logits is None:
+            return self.supplied(scene, sampler)
+        # A detection keeps the logits of the proposal that it was regressed from.
+        features = self.features(scene, sampler)
+        features = features._replace(detector_logits=logits, boxes_per_class=per_class)
+        return Example(scene, renumbered_features(features, self._extractor.to_own))

@@ -1,0 +1,70 @@
+"""Finds the photo network that a name or a path stands for."""
+
+import logging
+from pathlib import Path
+
+from sgg_jax.data.vocabulary import read_vocabulary
+from sgg_jax.devices import Devices
+from sgg_jax.errors import SggError, located
+from sgg_jax.features.networks import PhotoNetwork, checked_network, network_for
+from sgg_jax.features.parameters import RELATION
+from sgg_jax.features.weights import (
+    Weights,
+    download,
+    is_hub_name,
+    read_checkpoint,
+    read_safetensors,
+)
+from sgg_jax.settings import Precision
+
+_log = logging.getLogger(__name__)
+RUN_FILE = "extractor.safetensors"
+
+
+def stored_network(data: bytes, place: object, devices: Devices | None = None) -> PhotoNetwork:
+    with located(place):
+        return network_for(Weights.from_bytes(data), devices)
+
+
+def run_network(
+    run: Path, precision: Precision | None = None, devices: Devices | None = None
+) -> PhotoNetwork:
+    with located(run / RUN_FILE):
+        return network_for(Weights.from_bytes((run / RUN_FILE).read_bytes()).at(precision), devices)
+
+
+def load_network(
+    name: str,
+    vocabulary: str | Path | None = None,
+    precision: Precision | None = None,
+    devices: Devices | None = None,
+) -> PhotoNetwork:
+    """A timm ResNet, a detector's checkpoint with the `vocabulary` that names its classes, or a
+    run's own extractor."""
+    path = Path(name).expanduser()
+    is_checkpoint = path.suffix in (".pth", ".pt")
+    if is_checkpoint and vocabulary is None:
+        raise SggError(f"{path}: does not name its classes; give --vocabulary VG-SGG-dicts.json")
+    if vocabulary is not None and not is_checkpoint:
+        raise SggError("--vocabulary would be ignored: only a detector's checkpoint needs one")
+    if (path / RUN_FILE).exists():
+        return run_network(path, precision, devices)
+    if vocabulary is not None:
+        classes, tensors = read_vocabulary(Path(vocabulary)).objects, read_checkpoint(path)
+        own = {key: tensor for key, tensor in tensors.items() if not key.startswith(RELATION)}
+        if len(own) < len(tensors):
+            _log.info("using the detector's box head; `sgg import-checkpoint` uses the model's")
+        weights = Weights.of("faster-rcnn", own, precision or "bfloat16", classes)
+    elif is_hub_name(name) or (path.suffix == ".safetensors" and path.is_file()):
+        file = download(name) if is_hub_name(name) else path
+        with located(file):
+            weights = Weights.of(
+                "resnet", read_safetensors(file.read_bytes()), precision or "bfloat16"
+            )
+    else:
+        raise SggError(
+            f"unknown extractor {name!r}; give layout, resnet50, resnet18, timm/NAME, a ResNet's "
+            ".safetensors, a detector's .pth, or the folder of a run on photos"
+        )
+    with located(name):
+        return checked_network(weights, devices)

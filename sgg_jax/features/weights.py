@@ -1,0 +1,104 @@
+"""An extractor's weights: where they come from, and the form in which stores and runs keep them."""
+
+import hashlib
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from sgg_jax.errors import SggError, needing
+from sgg_jax.settings import Precision
+
+Kind = Literal["resnet", "faster-rcnn", "relation-heads"]
+_SHORT_NAMES = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
+_ABOUT = "about"
+
+
+class About(msgspec.Struct, frozen=True):
+    kind: Kind
+    classes: tuple[str, ...]  # a detector's
+    precision: Precision
+    digest: str
+
+
+class Weights(NamedTuple):
+    """Tensors keep PyTorch's names and layouts, so that stored ones outlive our own."""
+
+    about: About
+    tensors: Mapping[str, np.ndarray]
+
+    @classmethod
+    def of(
+        cls,
+        kind: Kind,
+        tensors: Mapping[str, np.ndarray],
+        precision: Precision,
+        classes: tuple[str, ...] = (),
+    ) -> "Weights":
+        tensors = {name: np.ascontiguousarray(tensors[name]) for name in sorted(tensors)}
+        digest = hashlib.sha256(msgspec.json.encode([classes, list(tensors)]))
+        for tensor in tensors.values():
+            digest.update(tensor.data)
+        return cls(About(kind, classes, precision, digest.hexdigest()[:16]), tensors)
+
+    def at(self, precision: Precision | None) -> "Weights":
+        about = msgspec.structs.replace(self.about, precision=precision or self.about.precision)
+        return self._replace(about=about)
+
+    def to_bytes(self) -> bytes:
+        about = np.frombuffer(msgspec.json.encode(self.about), np.uint8)
+        return safetensors.numpy.save({**self.tensors, _ABOUT: about})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Weights":
+        tensors = read_safetensors(data)
+        return cls(msgspec.json.decode(tensors.pop(_ABOUT).tobytes(), type=About), tensors)
+
+
+def read_safetensors(data: bytes) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load(data)
+    except safetensors.SafetensorError as error:
+        raise SggError(f"damaged or cut off ({error})") from None
+
+
+def is_hub_name(name: str) -> bool:
+    return name in _SHORT_NAMES or name.startswith("timm/")
+
+
+def download(name: str) -> Path:
+    """The weights of a timm model on the Hugging Face hub, which are cached after the first use."""
+    from huggingface_hub import hf_hub_download
+
+    repository = _SHORT_NAMES.get(name, name)
+    try:
+        return Path(hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # the hub's client and its HTTP library raise many kinds
+        cause = str(error).partition("\n")[0]
+        raise SggError(
+            f"cannot download {repository} ({cause}). Offline, give the path of its "
+            "model.safetensors as the extractor"
+        ) from error
+
+
+def read_checkpoint(path: Path) -> dict[str, np.ndarray]:
+    """The model's tensors in a checkpoint of the reference. No code in the file is run."""
+    if not path.is_file():
+        raise SggError(f"{path}: no such file")
+    with needing("torch", "reading a PyTorch checkpoint"):
+        import torch
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise SggError(f"{path}: not a checkpoint of plain tensors, so it is not loaded") from None
+    except Exception as error:  # a damaged file can fail in any part of the loader
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise SggError(f"{path}: cut off, or not a PyTorch checkpoint ({cause})") from error
+    state = saved.get("model", saved) if isinstance(saved, dict) else None
+    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+        raise SggError(f"{path}: holds no dictionary of weights")
+    return {k.removeprefix("module."): v.detach().float().numpy() for k, v in state.items()}

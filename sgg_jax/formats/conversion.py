@@ -1,0 +1,126 @@
+"""Writes a format's annotations as a dataset folder."""
+
+import inspect
+import logging
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import msgspec
+from tqdm import tqdm
+
+from sgg_jax.data.dataset import SPLITS, SceneRecord, parse_record
+from sgg_jax.data.vocabulary import FILE_NAME
+from sgg_jax.errors import SggError, located
+from sgg_jax.files import write_json
+from sgg_jax.formats import coco, gqa, vg150, visual_genome, vrd
+from sgg_jax.formats.source import Annotations, Source
+
+_log = logging.getLogger(__name__)
+READERS: dict[str, Callable[..., Annotations]] = {
+    "vg150": vg150.read,
+    "vg": visual_genome.read,
+    "vrd": vrd.read,
+    "gqa": gqa.read,
+    "coco": coco.read,
+}
+_DATASET_FILES = [FILE_NAME, *(f"{s}.jsonl{end}" for s in SPLITS for end in ("", ".gz"))]
+
+
+class SplitSize(NamedTuple):
+    scenes: int
+    boxes: int
+    relations: int
+
+
+def convert(
+    format: str,
+    source: str | Path,
+    out: str | Path,
+    *,
+    images: str | Path | None = None,
+    objects: int | None = None,
+    predicates: int | None = None,
+    val_images: int | None = None,
+    overwrite: bool = False,
+) -> dict[str, SplitSize]:
+    """Writes the dataset, which points to the photos where they are, and returns its sizes.
+
+    `objects` and `predicates` are how many of the most frequent classes to keep, with 0 for all.
+    """
+    if format not in READERS:
+        raise SggError(f"unknown format {format!r}; choose from {', '.join(READERS)}")
+    options = {k: v for k, v in (("objects", objects), ("predicates", predicates)) if v is not None}
+    for option in options.keys() - inspect.signature(READERS[format]).parameters:
+        raise SggError(f"--{option} would be ignored: {format} lists its own classes")
+    if min([val_images or 0, *options.values()]) < 0:
+        raise SggError("a number of classes or images cannot be negative")
+    folder = Path(out).expanduser()
+    old = [path for name in _DATASET_FILES if (path := folder / name).exists()]
+    if old and not overwrite:
+        raise SggError(f"{old[0]}: already exists; pass --overwrite to replace the dataset")
+
+    files = Source(*(Path(path).expanduser() for path in (source, images) if path is not None))
+    annotations = READERS[format](files, **options)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+        scenes = checked_scenes(annotations, val_images, source)
+        sizes = _write(scenes, Path(scratch), folder.resolve(), files.has_photos)
+        if not sizes:
+            raise SggError(f"{source}: holds no scene")
+        write_json(Path(scratch, FILE_NAME), annotations.vocabulary)
+        for path in old:
+            path.unlink()
+        for path in sorted(Path(scratch).iterdir(), reverse=True):
+            path.replace(folder / path.name)
+    return sizes
+
+
+def checked_scenes(
+    annotations: Annotations, val_images: int | None, source: object
+) -> Iterator[tuple[str, SceneRecord]]:
+    """Holds out the first training scenes that have a relation.
+
+    Where scenes are held out, a source's own validation split becomes the test split.
+    """
+    wanted = annotations.val_images if val_images is None else val_images
+    left, testing = wanted, set()
+    for split, given in annotations.scenes:
+        with located(f"{source}: image {given.image_id!r}"):
+            record = parse_record(msgspec.structs.asdict(given), SceneRecord)
+            record.scene(annotations.vocabulary)
+        if wanted and split != "train":
+            testing.add(split)
+            split = "test"
+        elif left and record.relations:
+            left, split = left - 1, "val"
+        if len(testing) > 1:
+            raise SggError(f"--val-images would be ignored: {source} has a validation split")
+        yield split, record
+    if left:
+        raise SggError(f"{source}: has too few training scenes to hold out {wanted:,}")
+
+
+def _write(
+    scenes: Iterator[tuple[str, SceneRecord]], scratch: Path, folder: Path, has_photos: bool
+) -> dict[str, SplitSize]:
+    files: dict[str, IO[bytes]] = {}
+    counts: dict[str, Counter[str]] = {split: Counter() for split in SPLITS}
+    without_photo = 0
+    with ExitStack() as stack:
+        for split, record in tqdm(scenes, "convert", unit="scene", disable=None):
+            if split not in files:
+                files[split] = stack.enter_context((scratch / f"{split}.jsonl").open("wb"))
+            if record.file:
+                record.file = Path(os.path.relpath(record.file, folder)).as_posix()
+            without_photo += not record.file
+            files[split].write(msgspec.json.encode(record) + b"\n")
+            counts[split].update(scenes=1, boxes=len(record.boxes), relations=len(record.relations))
+    if without_photo:
+        cause = "have no photo" if has_photos else "have no photo, as none was found (see --images)"
+        _log.warning("%d scenes %s, so only layout features serve them", without_photo, cause)
+    return {split: SplitSize(**count) for split, count in counts.items() if count}

@@ -1,0 +1,67 @@
+"""What every format's reader is given, and what it gives."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from sgg_jax.data.dataset import SceneRecord
+from sgg_jax.data.photos import SUFFIXES, displayed_size
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.errors import SggError
+
+
+class Annotations(NamedTuple):
+    vocabulary: Vocabulary
+    scenes: Iterable[tuple[str, SceneRecord]]  # each with its split; `file` is a whole path
+    val_images: int = 0  # how many training scenes it is usual to hold out
+
+
+class Source:
+    """A download's files by name, wherever in its folders they were unpacked."""
+
+    def __init__(self, *folders: Path) -> None:
+        self._folder = folders[0]
+        self._paths: dict[str, list[str]] = defaultdict(list)
+        visited = set()
+        for folder in folders:
+            if not folder.is_dir():
+                raise SggError(f"{folder}: no such folder")
+            for parent, children, names in os.walk(folder.resolve(), followlinks=True):
+                real = os.path.realpath(parent)
+                children[:] = [] if real in visited else sorted(children)
+                for name in [] if real in visited else names:
+                    self._paths[name].append(f"{parent}/{name}")
+                visited.add(real)
+        self.has_photos = any(name.lower().endswith(SUFFIXES) for name in self._paths)
+
+    def every(self, suffix: str) -> list[Path]:
+        names = (name for name in self._paths if name.endswith(suffix) and name[0] != ".")
+        return sorted(Path(path) for name in names for path in self._paths[name])
+
+    def find(self, name: str, near: Path | None = None) -> Path | None:
+        """Of several files that end in `name`, the one under `near`."""
+        name = name.replace("\\", "/")
+        found = self._paths.get(name.rpartition("/")[2], [])
+        found = [path for path in found if path.endswith(f"/{name}")] or found
+        found = [path for path in found if near and Path(path).is_relative_to(near)] or found
+        if len(found) > 1:
+            raise SggError(f"both {found[0]} and {found[1]} exist, so {name} is ambiguous")
+        return Path(found[0]) if found else None
+
+    def require(self, *names: str) -> Path:
+        """The first of `names` that is there."""
+        for name in names:
+            if path := self.find(name):
+                return path
+        raise SggError(f"{self._folder}: holds no {' or '.join(names)}")
+
+    def photo(self, name: str, near: Path | None = None) -> str | None:
+        path = self.find(name, near)
+        return str(path) if path else None
+
+
+def true_size(photo: str | None, listed: tuple[float, float]) -> tuple[float, float]:
+    """Some listed sizes are wrong, so the photo decides where there is one."""
+    return displayed_size(Path(photo)) if photo else listed

@@ -1,0 +1,138 @@
+"""A picture of a predicted graph: the photo with its boxes, and the triples beside it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from PIL import Image
+
+from sgg_jax.boxes import area, iou
+from sgg_jax.data.photos import read_photo
+
+# Dark enough for white text, and far apart.
+_COLOURS = (
+    "#1f77b4", "#d62728", "#2b8a3e", "#e8590c", "#7048e8", "#c2255c", "#0b7285", "#8c564b",
+    "#7a7a00", "#1a237e", "#a61e9e", "#495057",
+)  # fmt: skip
+_SAME_PLACE = 0.5  # an IoU
+_PHOTO_INCHES, _GRAPH_INCHES, _ROW_INCHES, _DPI = 6.0, 6.0, 0.5, 110
+_LONGEST_NAME = 22
+Triple = tuple[int, str, int]  # with the text to show for its predicate
+
+
+def draw_graph(graph: Mapping[str, Any], triples: int = 10) -> Figure:
+    """Draws the best `triples` of one result of `predict_photos`, less any that repeat a better
+    one's two places. With several readings, an edge lists each predicate that they gave it."""
+    shown = _distinct(graph, triples)
+    names = _numbered(graph["labels"], [box for s, _, o in shown for box in (s, o)])
+    names = names or _numbered(graph["labels"], range(min(len(graph["labels"]), triples)))
+    colours = {box: _COLOURS[index % len(_COLOURS)] for index, box in enumerate(names)}
+
+    photo = read_photo(Path(graph["file"]))
+    photo_size = _PHOTO_INCHES * np.array(photo.size) / max(photo.size)
+    photo.thumbnail(tuple(np.ceil(2 * _DPI * photo_size)), Image.Resampling.BILINEAR)
+    width, height = photo_size[0] + _GRAPH_INCHES, max(photo_size[1], _ROW_INCHES * len(shown), 1)
+    figure, split = Figure((width, height), dpi=_DPI), photo_size[0] / width
+    _draw_boxes(figure.add_axes((0, 0, split, 1)), photo, graph, names, colours)
+    _draw_triples(figure.add_axes((split, 0, 1 - split, 1)), shown, names, colours)
+    return figure
+
+
+def _distinct(graph: Mapping[str, Any], most: int) -> list[Triple]:
+    boxes, shown = np.array(graph["boxes"]).reshape(-1, 4), list[Triple]()
+    alike = iou(boxes[:, None], boxes) > _SAME_PLACE
+    for index, (subject, predicate, object_, score) in enumerate(graph["triples"]):
+        if len(shown) == most:
+            break
+        if any(alike[subject, s] and alike[object_, o] for s, _, o in shown):
+            continue
+        counts = Counter(reading[index] for reading in graph.get("readings", ()))
+        text = " / ".join(f"{name} ×{count}" for name, count in counts.most_common(3))
+        shown.append((subject, text if len(counts) > 1 else f"{predicate}  {score:.2f}", object_))
+    return shown
+
+
+def _numbered(labels: Sequence[str], boxes: Sequence[int]) -> dict[int, str]:
+    """Boxes of one class are told apart by a number."""
+    distinct = list(dict.fromkeys(boxes))
+    totals, seen, names = Counter(labels[box] for box in distinct), Counter[str](), {}
+    for box in distinct:
+        label = labels[box]
+        seen[label] += 1
+        short = label if len(label) <= _LONGEST_NAME else f"{label[: _LONGEST_NAME - 1]}…"
+        names[box] = f"{short} {seen[label]}" if totals[label] > 1 else short
+    return names
+
+
+def _tag(axes: Axes, place: Sequence[float], text: str, fill: str, **style: Any) -> Any:
+    frame = {"boxstyle": "round,pad=0.25", "facecolor": fill, "edgecolor": "none"}
+    style = {"color": "white", "ha": "center", "va": "center", "fontsize": 11, **style}
+    return axes.text(place[0], place[1], text, bbox=frame, parse_math=False, zorder=3, **style)
+
+
+def _draw_boxes(
+    axes: Axes,
+    photo: Image.Image,
+    graph: Mapping[str, Any],
+    names: Mapping[int, str],
+    colours: Mapping[int, str],
+) -> None:
+    size = np.array([graph["width"], graph["height"]])
+    axes.imshow(np.asarray(photo), extent=(0, size[0], size[1], 0))
+    axes.set_axis_off()
+    per_inch, taken = size.max() / _PHOTO_INCHES, list[np.ndarray]()
+    # Small boxes have the fewest good places for a name, so they choose first.
+    for box in sorted(names, key=lambda box: area(np.array(graph["boxes"][box]))):
+        x1, y1, x2, y2 = graph["boxes"][box]
+        for colour, width in (("white", 3.2), (colours[box], 2.0)):
+            axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, ec=colour, lw=width))
+        tag = per_inch * np.array([0.078 * len(names[box]) + 0.1, 0.2])
+        tops = [y1 - tag[1], y2, y1, y2 - tag[1], *(y1 + tag[1] * np.array([-2, 1, -3, 2]))]
+        corners = np.array([(x, y) for y in tops for x in (x1, x2 - tag[0])])
+        corners = corners.clip(0, np.maximum(size - tag, 0))
+        places = np.hstack([corners, corners + tag])
+        covered = sum((iou(places, other) for other in taken), np.zeros(len(places)))
+        taken.append(places[covered.round(2).argmin()])
+        _tag(axes, taken[-1][:2] + tag / 2, names[box], colours[box], fontsize=9)
+
+
+def _draw_triples(
+    axes: Axes, shown: Sequence[Triple], names: Mapping[int, str], colours: Mapping[int, str]
+) -> None:
+    """Subjects, predicates and objects in three columns, with a row for each predicate."""
+    axes.set(xlim=(0, 1), ylim=(max(len(shown), 1) - 0.4, -0.6))
+    axes.set_axis_off()
+    if not shown:
+        axes.text(0.5, 0, "no relation", ha="center", va="center", color="0.4")
+        return
+    subjects = list(dict.fromkeys(subject for subject, _, _ in shown))
+    rows = sorted(shown, key=lambda triple: subjects.index(triple[0]))
+    for _ in range(2):  # brings the rows of one object together, within each subject's rows
+        heights = _heights([object_ for _, _, object_ in rows])
+        rows.sort(key=lambda triple: (subjects.index(triple[0]), heights[triple[2]]))
+
+    middles = [
+        _tag(axes, (0.5, row), text, "#eceff1", color="black", fontsize=10)
+        for row, (_, text, _) in enumerate(rows)
+    ]
+    for x, ends in ((0.13, [row[0] for row in rows]), (0.87, [row[2] for row in rows])):
+        heights = _heights(ends)
+        nodes = {box: _tag(axes, (x, y), names[box], colours[box]) for box, y in heights.items()}
+        for middle, box in zip(middles, ends, strict=True):
+            tail, head = (nodes[box], middle) if x < 0.5 else (middle, nodes[box])
+            style = "-" if x < 0.5 else "-|>"
+            arrow = {"arrowstyle": style, "color": colours[box], "lw": 1.4, "shrinkB": 4}
+            axes.annotate("", (0, 0.5), (1, 0.5), xycoords=head, textcoords=tail, arrowprops=arrow)
+
+
+def _heights(ends: Sequence[int]) -> dict[int, float]:
+    """Each box at the mean of its rows, moved until no two are closer than one row."""
+    wanted = {box: np.flatnonzero(np.equal(ends, box)).mean() for box in dict.fromkeys(ends)}
+    order, steps = sorted(wanted, key=wanted.__getitem__), np.arange(len(wanted))
+    slack = np.maximum.accumulate([wanted[box] for box in order] - steps)
+    return dict(zip(order, slack.clip(max=len(ends) - len(order)) + steps, strict=True))

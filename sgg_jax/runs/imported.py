@@ -1,0 +1,60 @@
+"""Turns a trained checkpoint of Scene-Graph-Benchmark.pytorch into a run folder."""
+
+from pathlib import Path
+
+import msgspec
+
+from sgg_jax.data.statistics import count_statistics
+from sgg_jax.data.vocabulary import read_vocabulary
+from sgg_jax.errors import SggError, located
+from sgg_jax.features.networks import checked_network
+from sgg_jax.features.parameters import RELATION
+from sgg_jax.features.weights import Weights, read_checkpoint
+from sgg_jax.models.compatibility import check_settings
+from sgg_jax.models.importing.predictor import import_predictor
+from sgg_jax.runs.checkpoints import Checkpoints
+from sgg_jax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
+from sgg_jax.runs.run import Run, load_run
+from sgg_jax.settings import Precision, Task
+
+_PREDICTOR = RELATION + "predictor."
+
+
+def import_checkpoint(
+    checkpoint: str | Path,
+    workdir: str | Path,
+    *,
+    task: Task,
+    vocabulary: str | Path,
+    fusion: str | None = None,
+    heads: int | None = None,
+    precision: Precision = "float32",
+) -> Run:
+    """The file says neither its task, its class names, its fusion nor its number of heads.
+
+    A missing or unused weight is an error. A causal model's effect is TDE.
+    """
+    path, folder = Path(checkpoint).expanduser(), RunFolder(Path(workdir).expanduser())
+    if folder.path.is_file() or any(folder.path.glob("*")):
+        raise SggError(f"{folder.path}: already exists; use another --workdir")
+    classes, tensors = read_vocabulary(Path(vocabulary).expanduser()), read_checkpoint(path)
+    head = {k.removeprefix(_PREDICTOR): v for k, v in tensors.items() if k.startswith(_PREDICTOR)}
+    rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(_PREDICTOR)}
+    options = {k: v for k, v in (("fusion", fusion), ("heads", heads)) if v is not None}
+    with located(path):
+        if not head:
+            raise SggError("holds no relation model; give a detector to extract.py as --extractor")
+        imported = import_predictor(head, task=task, precision=precision, **options)
+        check_settings(imported.settings)
+        found, named = imported.model.encoder.predicates - 1, len(classes.predicates)
+        if found != named:
+            raise SggError(f"has {found} predicates, but {vocabulary} has {named}")
+        network = checked_network(Weights.of("relation-heads", rest, precision, classes.objects))
+    effect = "tde" if imported.settings.model.head == "causal" else "none"
+    settings = msgspec.structs.replace(imported.settings, effect=effect)
+    with folder.claimed(RunRecord(FORMAT_VERSION, settings, network.spec, "imported")):
+        folder.save_classes(classes, count_statistics([], classes))
+        folder.save_extractor(network.weights.to_bytes())
+        with Checkpoints(folder.checkpoints) as checkpoints:
+            checkpoints.save(0, {"best_step": 0}, variables=imported.variables)
+    return load_run(folder.path)

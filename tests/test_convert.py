@@ -1,0 +1,290 @@
+"""Public datasets' formats, through convert.py and through TFDS."""
+
+import functools
+import gzip
+import http.server
+import json
+import shutil
+import threading
+from collections import Counter
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from helpers import read_lines, tiny_resnet
+from PIL import Image
+
+import sgg_jax
+from sgg_jax import SggError
+from sgg_jax.data.sources import open_store
+
+
+def save(folder, **files):
+    folder.mkdir(exist_ok=True, parents=True)
+    for name, value in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(value))
+    return folder
+
+
+def photo(path, size, shade=0):
+    path.parent.mkdir(exist_ok=True, parents=True)
+    Image.new("RGB", size, (shade, 99, 99)).save(path)
+
+
+@pytest.fixture
+def vg150(tmp_path):
+    """Twelve training images, an empty one and a test image, which is 512 × 256."""
+    folder, count = tmp_path / "vg150", 14
+    sizes = [{"image_id": n, "width": 512, "height": 256} for n in (1592, *range(count))]
+    names = {"label_to_idx": {"man": 2, "hat": 1}, "predicate_to_idx": {"on": 1}}
+    save(folder, image_data=sizes, **{"VG-SGG-dicts": names})
+    first = np.where(np.arange(count) == 3, -1, np.arange(count))
+    with h5py.File(folder / "VG-SGG.h5", "w") as file:
+        file.update(
+            split=[0] * 13 + [2], labels=[[1], [2]] * count, predicates=[[1]] * count,
+            boxes_1024=[[100, 61, 41, 20], [900, 400, 400, 300]] * count,
+            img_to_first_box=2 * first, img_to_last_box=2 * first + 1,
+            img_to_first_rel=first, img_to_last_rel=first,
+            relationships=np.arange(2 * count).reshape(-1, 2),
+        )  # fmt: skip
+    return folder
+
+
+def test_a_non_square_vg150_image_gets_the_right_corners_and_its_split(vg150, tmp_path, command):
+    status, out, _ = command(
+        "convert", "--format=vg150", "--source", vg150, "--out", tmp_path / "o"
+    )
+    assert (status, out.splitlines()[0]) == (0, "train: 11 scenes, 22 boxes, 11 relations")
+    assert [scene["image_id"] for scene in read_lines(tmp_path / "o/val.jsonl")] == [0]
+    assert read_lines(tmp_path / "o/test.jsonl") == [{
+        "image_id": 13, "width": 512, "height": 256, "labels": ["hat", "man"],
+        "boxes": [[39.5, 25.5, 60, 35.5], [350, 125, 511, 255]], "relations": [[0, "on", 1]],
+    }]  # fmt: skip
+
+
+def test_photos_are_found_and_correct_a_wrong_size(vg150, tmp_path):
+    photo(tmp_path / "photos/VG_100K_2/13.jpg", (1024, 600))
+    sgg_jax.convert("vg150", vg150, tmp_path / "out", images=tmp_path / "photos")
+    [scene] = read_lines(tmp_path / "out/test.jsonl")
+    assert (scene["file"], scene["width"]) == ("../photos/VG_100K_2/13.jpg", 1024)
+    assert scene["boxes"][0] == [79, 51, 120, 71]
+
+
+def test_a_dataset_is_replaced_only_when_asked_and_only_by_a_whole_one(vg150, tmp_path):
+    out = tmp_path / "out"
+    sgg_jax.convert("vg150", vg150, out)
+    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    with pytest.raises(SggError, match="already exists"):
+        sgg_jax.convert("vg150", vg150, out)
+    with pytest.raises(SggError, match="too few training scenes"):
+        sgg_jax.convert("vg150", vg150, out, val_images=99, overwrite=True)
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
+    assert "val" not in sgg_jax.convert("vg150", vg150, out, val_images=0, overwrite=True)
+    assert not (out / "val.jsonl").exists()
+
+
+def test_the_real_hdf5_file_converts_to_the_known_scenes(real_data, tmp_path):
+    sgg_jax.convert("vg150", real_data / "formats/vg150-h5", tmp_path)
+    known = real_data / "vg150-all-boxes"
+    with gzip.open(known / "test.jsonl.gz") as file:
+        assert read_lines(tmp_path / "test.jsonl") == [json.loads(line) for line in file]
+    assert json.loads((tmp_path / "vocabulary.json").read_text()) == json.loads(
+        (known / "vocabulary.json").read_text()
+    )
+
+
+def test_real_vrd_keeps_every_relation(real_data, tmp_path):
+    sizes = sgg_jax.convert("vrd", real_data / "formats/vrd", tmp_path)
+    assert {name: (s.scenes, s.relations) for name, s in sizes.items()} == {
+        "train": (4000, 30355),
+        "test": (1000, 7638),
+    }
+    scenes = read_lines(tmp_path / "test.jsonl")
+    assert sum(s == o for scene in scenes for s, _, o in scene["relations"]) == 26
+
+
+@pytest.mark.parametrize(("format", "folder"), [("vg", "vg-raw"), ("gqa", "gqa")])
+def test_real_free_text_graphs_convert_and_extract(real_data, tmp_path, format, folder):
+    source = real_data / "formats" / folder
+    sizes = sgg_jax.convert(format, source, tmp_path)
+    store = open_store(sgg_jax.extract_store(tmp_path, "layout", tmp_path))
+    assert all(store[name].relation_counts.sum() == s.relations > 0 for name, s in sizes.items())
+    if format == "vg":
+        assert set(store.vocabulary.objects) <= set(
+            (source / "object_list.txt").read_text().split()
+        )
+    else:
+        graphs = json.loads((source / "val_sceneGraphs.json").read_text()).values()
+        expected = Counter(
+            (one["name"], row["name"], graph["objects"][row["object"]]["name"])
+            for graph in graphs for one in graph["objects"].values() for row in one["relations"]
+        )  # fmt: skip
+        assert expected == Counter(
+            (scene["labels"][s], p, scene["labels"][o])
+            for scene in read_lines(tmp_path / "val.jsonl") for s, p, o in scene["relations"]
+        )  # fmt: skip
+
+
+@pytest.fixture
+def raw(tmp_path):
+    def box(number, name, x, y, w, h):
+        return {"object_id": number, "names": [name], "x": x, "y": y, "w": w, "h": h}
+
+    objects = [
+        box(1, "Men!", 0, 0, 50, 50), box(2, "man", 10, 10, 20, 20),  # nested, by an alias
+        box(3, "cap", 60, 60, 30, 30), box(4, "hat", 60, 60, 30, 32),  # the same box
+        box(5, "hat", 0, 90, 4, 4), box(6, "yak", 0, 60, 20, 20),  # tiny, and rare
+    ]  # fmt: skip
+    only_related = {"object_id": 7, "name": "hat", "x": 70, "y": 0, "w": 40, "h": 20}
+    ends = [(2, "WEARS", 3), (1, "wearing", 7), (1, "wearing", 2), (1, "wearing", 5)]
+    ends += [(1, "wearing", 6), (3, "rare", 1)]
+    every = [*objects, only_related]
+    rows = [{"subject": every[s - 1], "predicate": p, "object": every[o - 1]} for s, p, o in ends]
+    folder = save(
+        tmp_path / "raw",
+        image_data=[{"image_id": n, "width": 100, "height": 100} for n in (8, 9)],
+        objects=[
+            {"image_id": 8, "objects": [box(8, "man", 0, 0, 9, 9)]},
+            {"image_id": 9, "objects": objects},
+        ],
+        relationships=[
+            {"image_id": 8, "relationships": []},
+            {"image_id": 9, "relationships": rows},
+        ],
+    )
+    (folder / "object_alias.txt").write_text("man,men\r\n")
+    (folder / "relationship_alias.txt").write_text("wearing,wears\n")
+    return folder
+
+
+def test_raw_visual_genome_on_a_worked_example(raw, tmp_path):
+    (raw / "objects.json").write_bytes(b"\xef\xbb\xbf" + (raw / "objects.json").read_bytes())
+    assert list(sgg_jax.convert("vg", raw, tmp_path, objects=2, predicates=1)) == ["test"]
+    [scene] = read_lines(tmp_path / "test.jsonl")
+    assert scene["labels"] == ["man", "hat", "hat"]
+    assert scene["boxes"] == [[0, 0, 50, 50], [60, 60, 90, 91], [70, 0, 99, 20]]
+    assert scene["relations"] == [[0, "wearing", 1], [0, "wearing", 2]]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:-40], "objects.json: cut off"),
+        (lambda text: text.replace('"w": 9', '"w": "wide"'), r"objects.json: entry 0: .*\.w"),
+        (lambda text: text.replace('"image_id": 9', '"image_id": 7'), "entry 1 is not of the same"),
+    ],
+)
+def test_damaged_raw_files_are_refused_with_the_place(raw, tmp_path, damage, message):
+    (raw / "objects.json").write_text(damage((raw / "objects.json").read_text()))
+    with pytest.raises(SggError, match=message):
+        sgg_jax.convert("vg", raw, tmp_path / "out")
+
+
+COCO = {
+    "images": [{"id": 5, "file_name": "a.jpg", "width": 64, "height": 48}],
+    "categories": [{"id": 7, "name": "man"}, {"id": 3, "name": "hat"}],
+    "rel_categories": [{"id": 0, "name": "__background__"}, {"id": 1, "name": "on"}],
+    "annotations": [
+        {"id": 21, "image_id": 5, "category_id": 7, "bbox": [1, 2, 30, 40]},
+        {"id": 20, "image_id": "5", "category_id": 3, "bbox": [5, 0, 10, 8]},
+    ],
+    "rel_annotations": [{"subject_id": 20, "predicate_id": 1, "object_id": 21}] * 2,
+}
+
+
+def test_coco_in_folders_whose_photos_share_a_name(tmp_path):
+    for split in ("train", "valid"):
+        photo(save(tmp_path / "in" / split, **{"_annotations.coco": COCO}) / "a.jpg", (64, 48))
+    sgg_jax.convert("coco", tmp_path / "in", tmp_path)
+    assert read_lines(tmp_path / "val.jsonl") == [{
+        "image_id": 5, "file": "in/valid/a.jpg", "width": 64, "height": 48,
+        "boxes": [[1, 2, 31, 42], [5, 0, 15, 8]], "labels": ["man", "hat"],
+        "relations": [[1, "on", 0]] * 2,
+    }]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rel_annotations": [{"subject_id": 9, "predicate_id": 1, "object_id": 21}]},
+         r"train.json: rel_annotations\[0\]: there is no annotation with the id 9"),
+        ({"categories": COCO["categories"][:1]}, "annotation 20: there is no category"),
+        ({"rel_categories": None}, "train.json: .*rel_categories"),
+    ],
+)  # fmt: skip
+def test_bad_coco_is_refused_with_the_place(tmp_path, change, message):
+    with pytest.raises(SggError, match=message):
+        sgg_jax.convert("coco", save(tmp_path / "in", train=COCO | change), tmp_path / "out")
+
+
+@pytest.fixture
+def vrd(tmp_path):
+    man, hat = {"category": 0, "bbox": [2, 40, 1, 30]}, {"category": 1, "bbox": [0, 8, 5, 15]}
+    rows = [{"subject": hat, "predicate": 0, "object": man}] * 2
+    folder = save(
+        tmp_path / "vrd/json",
+        objects=["man", "hat"], predicates=["on"], annotations_test={"d.jpg": rows},
+        annotations_train={"a.jpg": [], "b.jpg": rows, "c.jpg": rows},
+    )  # fmt: skip
+    for shade, name in enumerate(["train/a.jpg", "train/b.jpg", "train/c.jpg", "test/d.gif"]):
+        split, name = name.split("/")
+        photo(tmp_path / f"vrd/photos/sg_dataset/sg_{split}_images/{name}", (64, 48), 60 * shade)
+    return folder.parent
+
+
+def test_vrd_as_it_is_downloaded(vrd, tmp_path):
+    sgg_jax.convert("vrd", vrd, tmp_path / "out")
+    [scene] = read_lines(tmp_path / "out/test.jsonl")
+    assert (scene["width"], scene["boxes"]) == (64, [[5, 0, 15, 8], [1, 2, 30, 40]])
+    assert (scene["labels"], scene["relations"]) == (["hat", "man"], [[0, "on", 1]] * 2)
+    with pytest.raises(SggError, match=r"image a.jpg: has neither a photo nor a listed size"):
+        sgg_jax.convert("vrd", vrd / "json", tmp_path / "other")
+    with pytest.raises(SggError, match="--objects would be ignored"):
+        sgg_jax.convert("vrd", vrd, tmp_path / "other", objects=5)
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """Gives a local address for a file, or for a folder as a zip file."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def address(path):
+            file = Path(shutil.make_archive(str(path), "zip", path)) if path.is_dir() else path
+            return f"http://127.0.0.1:{server.server_port}/{file.relative_to(tmp_path)}"
+
+        yield address
+        server.shutdown()
+
+
+@pytest.mark.usefixtures("only_one_device")
+@pytest.mark.parametrize("name", ["vrd", "visual_genome"])
+def test_a_tfds_dataset_gives_the_store_that_its_folder_does(
+    name, vrd, vg150, served, tmp_path, monkeypatch
+):
+    from sgg_jax.formats import tfds
+
+    monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path / "tfds"))
+    if name == "vrd":
+        monkeypatch.setattr(tfds.Vrd, "URLS", [served(vrd / "json"), served(vrd / "photos")])
+        monkeypatch.setattr(tfds.Vrd, "VAL_IMAGES", 1)
+        sgg_jax.convert("vrd", vrd, tmp_path / "folder", val_images=1)
+        extractor = tiny_resnet(tmp_path)
+    else:
+        for number in range(14):
+            photo(vg150 / f"VG_100K/{number}.jpg", (512, 256))
+        monkeypatch.setattr(tfds.VisualGenome, "URLS", [served(p) for p in list(vg150.iterdir())])
+        sgg_jax.convert("vg150", vg150, tmp_path / "folder")
+        extractor = "layout"
+    built, converted = (
+        open_store(sgg_jax.extract_store(dataset, extractor, tmp_path / f"{index}.h5"))
+        for index, dataset in enumerate([f"tfds:{name}", tmp_path / "folder"])
+    )
+    assert (built.splits, built.fingerprint) == (("test", "train", "val"), converted.fingerprint)
+    for split in built.splits:
+        for a, b in zip(built[split], converted[split], strict=True):
+            assert a.scene.image_id == str(b.scene.image_id)
+            np.testing.assert_equal(tuple(a.features), tuple(b.features))
