@@ -324,7 +324,7 @@ def test_a_picture_keeps_names_as_text_and_its_labels_apart(photos):
     figure = sgg_jax.draw_graph(graph)
     figure.draw_without_rendering()
     texts = [text for axes in figure.axes for text in axes.texts if text.get_text()]
-    assert {labels[0], "man 2", "on  0.50"} <= {text.get_text() for text in texts}
+    assert {labels[0], "man 2", "on"} <= {text.get_text() for text in texts}
     extents = [text.get_window_extent() for text in texts]
     assert all(extent.count_overlaps(extents) == 1 for extent in extents)
 

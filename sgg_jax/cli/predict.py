@@ -47,7 +47,8 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     with written_whole(file) as scratch, scratch.open("wb") as lines:
         for graph in tqdm(graphs, "predict", unit="photo", leave=False, disable=None):
             lines.write(msgspec.json.encode(graph) + b"\n")
-            best = "; ".join(" ".join(triple[:3]) for triple in graph["named_triples"][:3])
+            phrases = dict.fromkeys(" ".join(triple[:3]) for triple in graph["named_triples"])
+            best = "; ".join(list(phrases)[:3])
             tqdm.write(f"{graph['file']}: {best or 'no relation'}")
             name = Path(graph["file"]).stem
             name += f"-{len(names)}" * (name.casefold() in names)

@@ -17,7 +17,7 @@ from sgg_jax.data.photos import read_photo
 # Dark enough for white text, and far apart.
 _COLOURS = (
     "#1f77b4", "#d62728", "#2b8a3e", "#e8590c", "#7048e8", "#c2255c", "#0b7285", "#8c564b",
-    "#7a7a00", "#1a237e", "#a61e9e", "#495057",
+    "#7a7a00", "#1a237e", "#a61e9e", "#495057", "#5c940d", "#000000",
 )  # fmt: skip
 _SAME_PLACE = 0.5  # an IoU
 _PHOTO_INCHES, _GRAPH_INCHES, _ROW_INCHES, _DPI = 6.0, 6.0, 0.5, 110
@@ -46,14 +46,15 @@ def draw_graph(graph: Mapping[str, Any], triples: int = 10) -> Figure:
 def _distinct(graph: Mapping[str, Any], most: int) -> list[Triple]:
     boxes, shown = np.array(graph["boxes"]).reshape(-1, 4), list[Triple]()
     alike = iou(boxes[:, None], boxes) > _SAME_PLACE
-    for index, (subject, predicate, object_, score) in enumerate(graph["triples"]):
+    for index, (subject, predicate, object_, _) in enumerate(graph["triples"]):
         if len(shown) == most:
             break
-        if any(alike[subject, s] and alike[object_, o] for s, _, o in shown):
+        ends = alike[subject], alike[object_]
+        if any(ends[0][a] and ends[1][b] for s, _, o in shown for a, b in ((s, o), (o, s))):
             continue
         counts = Counter(reading[index] for reading in graph.get("readings", ()))
         text = " / ".join(f"{name} ×{count}" for name, count in counts.most_common(3))
-        shown.append((subject, text if len(counts) > 1 else f"{predicate}  {score:.2f}", object_))
+        shown.append((subject, text if len(counts) > 1 else predicate, object_))
     return shown
 
 
@@ -110,12 +111,11 @@ def _draw_triples(
     if not shown:
         axes.text(0.5, 0, "no relation", ha="center", va="center", color="0.4")
         return
-    subjects = list(dict.fromkeys(subject for subject, _, _ in shown))
-    rows = sorted(shown, key=lambda triple: subjects.index(triple[0]))
-    for _ in range(2):  # brings the rows of one object together, within each subject's rows
-        heights = _heights([object_ for _, _, object_ in rows])
-        rows.sort(key=lambda triple: (subjects.index(triple[0]), heights[triple[2]]))
-
+    rows = list(shown)
+    for _ in range(4):  # a subject's rows stay together, and move towards its objects
+        level = _heights([object_ for _, _, object_ in rows])
+        pull = {s: np.mean([level[o] for other, _, o in rows if other == s]) for s, _, _ in rows}
+        rows.sort(key=lambda triple: (pull[triple[0]], triple[0], level[triple[2]]))
     middles = [
         _tag(axes, (0.5, row), text, "#eceff1", color="black", fontsize=10)
         for row, (_, text, _) in enumerate(rows)
