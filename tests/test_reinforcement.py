@@ -13,6 +13,7 @@ from sgg_jax.config import settings_from
 from sgg_jax.data.scenes import scene_seed
 from sgg_jax.data.sources import open_store
 from sgg_jax.devices import AXIS
+from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
 from sgg_jax.evaluation.readings import Reading, to_graph
 from sgg_jax.models.encoders.vctree import EXPLORE
@@ -46,7 +47,9 @@ def test_the_reward_is_the_evaluators_recall(store, batch, labels_given):
         own = probabilities[objects]
         pairs = scores[objects[batch.subjects] & batch.pair_mask]
         graph = to_graph(Reading(0, own.argmax(axis=1), own.max(axis=1), scene.boxes, pairs, None))
-        expected.append(evaluate_graphs([(scene, graph)], "abc", "sgcls").metrics["R@20"] / 100)
+        expected.append(
+            evaluate_graphs([(scene, graph)], "abc", Protocol("sgcls")).metrics["R@20"] / 100
+        )
     assert len(set(expected)) > 2
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 

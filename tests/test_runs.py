@@ -116,7 +116,7 @@ def test_another_stores_classes_are_matched_by_name(run, dataset, tmp_path):
 
 
 def test_another_extractors_store_is_refused(run):
-    with pytest.raises(SggError, match=r"extractor='demo'.*needs.*extractor='layout'"):
+    with pytest.raises(SggError, match=r"has demo features, but the run needs layout features"):
         run.evaluate(data=":demo")
 
 
@@ -153,8 +153,9 @@ def test_bfloat16_is_close_to_float32_and_rounding_ahead_changes_nothing(run, on
         Predictor(model, run.features, Effect("tde"), one_device),
         run.examples()[0],
     )
-    [reading] = predictor.read_one(run.variables, example)
-    assert_trees_close(predictor.read_one(predictor.prepared(run.variables), example), [reading])
+    [(_, [reading])] = predictor.read_each(run.variables, [example])
+    [(_, [ahead])] = predictor.read_each(predictor.prepared(run.variables), [example])
+    assert_trees_close(ahead, reading)
     assert 0 < np.abs(reading.triple_scores - run.scores(example).triple_scores).max() < 5e-3
 
 
@@ -173,7 +174,7 @@ def test_changed_parameters_take_effect(run, scene):
         ),
         (lambda path: edit(path, '"dist"', '"gate"'), "cannot read variables"),
         (lambda path: edit(path, '"pair_dim": 16', '"pair_dim": 17'), "shape"),
-        (lambda path: edit(path, '"format_version": 1', '"format_version": 2'), "upgrade sgg-jax"),
+        (lambda path: edit(path, '"format_version": ', '"format_version": 9'), "upgrade sgg-jax"),
         (lambda path: (path / "statistics.npz").write_text("cut"), "statistics.npz: "),
     ],
 )

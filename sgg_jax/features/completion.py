@@ -55,7 +55,7 @@ class _Completed:
             return example
         if (union := self._kept.get(index)) is None:
             view = View(self._extractor, scene, scene_photo(self._photos, scene))
-            union = view.unions(scene).astype(np.float16)
+            union = view.unions(scene).astype(np.float16, copy=False)
             if union.nbytes < self._room:
                 self._kept[index], self._room = union, self._room - union.nbytes
         return Example(scene, features._replace(union=union, union_rows=None))

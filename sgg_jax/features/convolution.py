@@ -4,6 +4,7 @@ Each takes its widths from its weights. On a CPU, convolutions are written as ma
 XLA's own ignore bfloat16 there, and its grouped ones are eight times slower.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import flax.linen as nn
@@ -47,6 +48,13 @@ def max_pool(x: Maps) -> Maps:
     rows = _taps(x, axis=1, size=3, stride=2, fill=-jnp.inf)
     columns = _taps(jnp.maximum(jnp.maximum(*rows[:2]), rows[2]), 2, 3, 2, -jnp.inf)
     return jnp.maximum(jnp.maximum(*columns[:2]), columns[2])
+
+
+def looped_on_cpu(loop: Callable[..., Array], start: Array) -> Array:
+    """Runs `loop(start, unroll=...)`. On a CPU, a real loop compiles sooner, and keeps XLA from
+    fusing its work into slow scalar code. A GPU would wait for the host at every turn."""
+    rolled, unrolled = (partial(loop, unroll=unroll) for unroll in (False, True))
+    return jax.lax.platform_dependent(start, cpu=rolled, default=unrolled)
 
 
 def _per_channel(values: Float[Array, " channels"], like: Maps) -> Array:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Int
@@ -37,9 +37,6 @@ class Extractor:
     def __init__(self, network: "PhotoNetwork | None", vocabulary: Vocabulary) -> None:
         self.network, self.vocabulary = network, vocabulary
         self.spec = network.spec if network else layout.SPEC
-        # Half precision, as in a store, unless the network is asked to be exact.
-        exact = network and network.weights.about.precision == "float32"
-        self.dtype: Any = np.float32 if exact else np.float16
         own = network.weights.about.classes if network else ()
         self.to_own = ClassIndex("", own).renumbering(vocabulary.objects)
         self.from_own = vocabulary.object_index.renumbering(own)
@@ -50,7 +47,7 @@ class Extractor:
     @property
     def threads(self) -> int:
         """Enough to decode the next photos while every device works."""
-        return 1 + 3 * len(self.network.lanes) if self.network else 2
+        return 4 * len(self.network.lanes) if self.network else 2
 
     def detector(self, name: str | None, limit: int) -> "Detector":
         return Detector(self, name or ("own" if self.spec.detector_logits else "owlvit"), limit)
@@ -94,18 +91,17 @@ class View:
         if self._network is None:
             return layout.of_pairs(scene.boxes, pairs)
         if not len(pairs):
-            return np.empty((0, self._extractor.spec.union_dim), np.float32)
+            return np.empty((0, self._extractor.spec.union_dim), self._network.dtype)
         return self._network.unions(self._sight, scene, pairs)
 
     def features(self, scene: Scene, sampler: Sampler = _every) -> Features:
         rows = sampler(scene)
         if self._network is None:
             size = np.array([scene.width, scene.height], np.float32)
-            roi, logits = layout.of_boxes(scene.boxes, size), None
+            roi, logits = layout.of_boxes(scene.boxes, size).astype(np.float16), None
         else:
             roi, logits = self._network.objects(self._sight, scene)
-        roi, union = roi.astype(self._extractor.dtype), self.unions(scene, rows)
-        features = Features(roi, union, logits, union_rows=rows)
+        features = Features(roi, self.unions(scene, rows), logits, union_rows=rows)
         return renumbered_features(features, self._extractor.to_own)
 
     def supplied(self, scene: Scene, sampler: Sampler = _every) -> Example:

@@ -49,6 +49,8 @@ class PhotoNetwork:
         self.weights, state = weights, Tensors(weights.tensors)
         self.params = self._converted(Converter(state, weights.about.precision))
         state.check_all_read()
+        # Half precision, as in a store, unless the network is asked to be exact.
+        self.dtype: type = np.float32 if weights.about.precision == "float32" else np.float16
         self.lanes = (devices or Devices()).lanes(self.params)
 
     def look(self, photo: Image.Image, scene: Scene, detecting: bool = False) -> Sight:
@@ -74,22 +76,30 @@ class PhotoNetwork:
 
     _look: Callable[..., tuple[Any, Any]]
 
+    def _in_chunks(self, function: Callable[..., Any], sight: Sight, rows: np.ndarray) -> Any:
+        """Applies `function(params, maps, rows)` with a few fixed numbers of rows."""
+        results, start = list[Any](), 0
+        while not results or start < len(rows):
+            size = _MANY if len(rows) - start > _MANY // 2 else _FEW
+            chunk = np.zeros((size, *rows.shape[1:]), np.float32)
+            chunk[: len(rows) - start] = rows[start : start + size]
+            options = {"function": function, "dtype": self.dtype}
+            results.append(sight.lane.call(_converting, sight.maps, chunk, **options))
+            start += size
+        return jax.tree.map(
+            lambda *each: np.concatenate(each)[: len(rows)], *jax.device_get(results)
+        )
+
     def _described(self, roi_dim: int, union_dim: int, directed: bool) -> FeatureSpec:
         about = self.weights.about
         has_logits = about.kind != "resnet"
         return FeatureSpec(about.kind, 1, roi_dim, union_dim, directed, has_logits, about.digest)
 
 
-def _in_chunks(function: Callable[..., Any], sight: Sight, rows: np.ndarray) -> Any:
-    """Applies `function(params, maps, rows)` with a few fixed numbers of rows."""
-    results, start = list[Any](), 0
-    while not results or start < len(rows):
-        size = _MANY if len(rows) - start > _MANY // 2 else _FEW
-        chunk = np.zeros((size, *rows.shape[1:]), np.float32)
-        chunk[: len(rows) - start] = rows[start : start + size]
-        results.append(sight.lane.call(function, sight.maps, chunk))
-        start += size
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *jax.device_get(results))
+@partial(jax.jit, static_argnames=("function", "dtype"))
+def _converting(*inputs: Any, function: Callable[..., Any], dtype: type) -> Any:
+    """A device converts far more quickly than NumPy, and then has less to send."""
+    return jax.tree.map(lambda result: result.astype(dtype), function(*inputs))
 
 
 def _resized(scene: Scene) -> Float[np.ndarray, "objects 4"]:
@@ -140,14 +150,14 @@ class ImageNetNetwork(PhotoNetwork):
         return self._look(params, canvas, detecting=False)
 
     def objects(self, sight: Sight, scene: Scene) -> tuple[Rows, None]:
-        means = _in_chunks(self._objects, sight, self._clipped(scene))
+        means = self._in_chunks(self._objects, sight, self._clipped(scene))
         size = np.array([scene.width, scene.height], np.float32)
-        return np.hstack([means, layout.of_boxes(scene.boxes, size)]), None
+        return np.hstack([means, layout.of_boxes(scene.boxes, size)], dtype=self.dtype), None
 
     def unions(self, sight: Sight, scene: Scene, pairs: PairList) -> Rows:
         unions, which = _distinct_unions(self._clipped(scene), pairs)
-        means = _in_chunks(self._unions, sight, unions)[which]
-        return np.hstack([means, layout.of_pairs(scene.boxes, pairs)])
+        means = self._in_chunks(self._unions, sight, unions)[which]
+        return np.hstack([means, layout.of_pairs(scene.boxes, pairs)], dtype=self.dtype)
 
     def _clipped(self, scene: Scene) -> Float[np.ndarray, "objects 4"]:
         return _resized(scene).clip(0, np.tile(network_size(scene), 2) - 1)
@@ -182,11 +192,11 @@ class DetectorNetwork(PhotoNetwork):
         return pyramid
 
     def objects(self, sight: Sight, scene: Scene) -> tuple[Rows, Rows]:
-        return _in_chunks(self._describe, sight, _resized(scene))
+        return self._in_chunks(self._describe, sight, _resized(scene))
 
     def unions(self, sight: Sight, scene: Scene, pairs: PairList) -> Rows:
         unions, which = _distinct_unions(_resized(scene), pairs)
-        return _in_chunks(self._describe, sight, unions)[0][which]
+        return self._in_chunks(self._describe, sight, unions)[0][which]
 
     def detect(self, sight: Sight, scene: Scene, limit: int) -> Found:
         padded = sight.lane.call(self._detect, sight.maps, sight.candidates, limit=limit)
@@ -214,11 +224,13 @@ class RelationNetwork(DetectorNetwork):
         return self._objects(params, pyramid, pairs[:, 0]), self._unions(params, pyramid, pairs)
 
     def objects(self, sight: Sight, scene: Scene) -> tuple[Rows, Rows]:
-        return _in_chunks(self._objects, sight, _resized(scene)), super().objects(sight, scene)[1]
+        return self._in_chunks(self._objects, sight, _resized(scene)), super().objects(
+            sight, scene
+        )[1]
 
     def unions(self, sight: Sight, scene: Scene, pairs: PairList) -> Rows:
         unordered, which = np.unique(np.sort(pairs, axis=1), axis=0, return_inverse=True)
-        both = _in_chunks(self._unions, sight, _resized(scene)[unordered])
+        both = self._in_chunks(self._unions, sight, _resized(scene)[unordered])
         return both[which, (pairs[:, 0] > pairs[:, 1]).astype(int)]
 
 

@@ -1,15 +1,17 @@
 """From feature maps and boxes to each box's features."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sgg_jax.boxes import area
 from sgg_jax.features.canvas import MOST_PIXELS, Canvas
-from sgg_jax.features.convolution import Maps
+from sgg_jax.features.convolution import Maps, looped_on_cpu
 from sgg_jax.features.trunk import STRIDES
 from sgg_jax.models.matmul import product
 
@@ -65,13 +67,19 @@ def roi_align(
         [(1 - (places - before)) * counted, (places - before) * counted], axis=1
     )
     row_starts = pyramid.start[level] + rows * pyramid.row_length[level]
-    terms = [
-        pyramid.cells.at[start[:, None] + column].get(mode="promise_in_bounds")
-        * (row_weight[:, None] * column_weight)[..., None]
-        for start, row_weight in zip(row_starts, down, strict=True)
-        for column, column_weight in zip(columns, across, strict=True)
-    ]
-    return jnp.moveaxis(sum(terms[1:], terms[0]), -1, 0)
+
+    def add_row(tap: Array, total: Array) -> Array:
+        for column, weight in zip(columns, across, strict=True):
+            cells = pyramid.cells.at[row_starts[tap][:, None] + column].get(
+                mode="promise_in_bounds"
+            )
+            total += cells * (down[tap][:, None] * weight)[..., None]
+        return total
+
+    zeros = jnp.zeros((BINS, BINS, len(boxes), pyramid.cells.shape[1]))
+    return jnp.moveaxis(
+        looped_on_cpu(partial(jax.lax.fori_loop, 0, len(down), add_row), zeros), -1, 0
+    )
 
 
 def box_means(maps: Maps, stride: int, boxes: Boxes) -> Float[Array, "channels boxes"]:

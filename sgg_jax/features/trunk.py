@@ -1,12 +1,15 @@
 """ResNet and ResNeXt, and the feature pyramid on top of them."""
 
+from typing import Any
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
 from sgg_jax.features.canvas import Canvas
-from sgg_jax.features.convolution import Conv, Maps, max_pool
+from sgg_jax.features.convolution import Conv, Maps, looped_on_cpu, max_pool
 
 STRIDES = 4, 8, 16, 32
 Inside = Bool[Array, "rows columns"]
@@ -18,7 +21,7 @@ class _Block(nn.Module):
     stride: int = 1
 
     @nn.compact
-    def __call__(self, x: Maps, before: Inside, after: Inside) -> tuple[Maps, None]:
+    def __call__(self, x: Maps, before: Inside, after: Inside) -> Maps:
         if self.has_variable("params", "conv3"):
             y = nn.relu(Conv(name="conv1")(x)) * before
             y = Conv(name="conv3")(nn.relu(Conv(self.stride, name="conv2")(y)))
@@ -28,7 +31,16 @@ class _Block(nn.Module):
             x = Conv(self.stride, name="downsample")(x)
         elif self.stride > 1:
             x = x[:, :: self.stride, :: self.stride]
-        return nn.relu(x + y), None
+        return nn.relu(x + y)
+
+
+def _repeated(stacked: Any, x: Maps, inside: Inside) -> Maps:
+    """A stage's later blocks, which are alike."""
+
+    def block(x: Maps, params: Any) -> tuple[Any, None]:
+        return _Block(parent=None).apply({"params": params}, x, inside, inside), None
+
+    return looped_on_cpu(lambda x, unroll: jax.lax.scan(block, x, stacked, unroll=unroll)[0], x)
 
 
 class ResNet(nn.Module):
@@ -44,12 +56,9 @@ class ResNet(nn.Module):
         x, stages = max_pool(nn.relu(Conv(2, name="stem")(x))), []
         for stage, stride in enumerate(STRIDES):
             before, after = canvas.inside(max(stride // 2, STRIDES[0])), canvas.inside(stride)
-            x, _ = _Block(2 if stage else 1, name=f"first{stage}")(x, before, after)
+            x = _Block(2 if stage else 1, name=f"first{stage}")(x, before, after)
             if self.has_variable("params", f"rest{stage}"):
-                # A stage's later blocks are alike, so one is compiled.
-                count = len(self.get_variable("params", f"rest{stage}")["conv1"]["bias"])
-                rest = nn.scan(_Block, {"params": 0}, in_axes=nn.broadcast, length=count)
-                x, _ = rest(name=f"rest{stage}")(x, after, after)
+                x = _repeated(self.variables["params"][f"rest{stage}"], x, after)
             stages.append(x)
         return stages
 
