@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -40,12 +41,13 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
     number = 1
     if not path.exists():
         raise SggError(f"{path}: no such file")
-    with open_file(path, "rb") as file:
+    # Split as bytes, at any kind of line end, so that a fault in decoding has its own line.
+    with io.TextIOWrapper(open_file(path, "rb"), "latin-1") as file:
         try:
             while line := file.readline(MAX_LINE_BYTES + 1):
                 if len(line) > MAX_LINE_BYTES:
                     raise SggError(f"{path}:{number}: over {MAX_LINE_BYTES:,} bytes long")
-                text = line.decode("utf-8-sig")
+                text = line.encode("latin-1").decode("utf-8-sig")
                 if text.strip():
                     yield f"{path}:{number}", text
                 number += 1
@@ -56,8 +58,6 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
 def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
     """Yields `FILE:LINE` and the record on each line."""
     for place, line in read_lines(path):
-        if "}\r{" in line:
-            raise SggError(f"{place}: lines end in CR alone; save the file with LF or CRLF")
         with located(place):
             record = _decode(line, kind)
         yield place, record

@@ -25,12 +25,21 @@ CLASSES = {"objects": ["man", "café"], "predicates": ["near", "above"]}
     [
         LINE,
         f"\ufeff{LINE}\r\n",
+        f"\r{LINE}\r",
         f"\n  \n{LINE}\n\n",
         unicodedata.normalize("NFD", LINE),
         json.dumps({**SCENE, "source": "camera", "file": None}),
         json.dumps({**SCENE, "relations": [[0.0, p, 1.0] for _, p, _ in SCENE["relations"]]}),
     ],
-    ids=["clean", "windows", "blank lines", "decomposed accent", "extra keys", "float indices"],
+    ids=[
+        "clean",
+        "windows",
+        "old mac",
+        "blank lines",
+        "decomposed accent",
+        "extra keys",
+        "float indices",
+    ],
 )
 @pytest.mark.parametrize("name", ["test.jsonl", "test.jsonl.gz"])
 def test_ordinary_files_read_the_same(tmp_path, text, name):

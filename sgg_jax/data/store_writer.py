@@ -253,6 +253,8 @@ class _SplitWriter:
         counts = np.array([len(scene.boxes) for scene in scenes], np.int64)
         self._objects = offsets(counts)
         self._unions = offsets(union_count(counts, contents.spec.directed))
+        found = group[DETECTIONS]["object_offsets"][: written + 1] if contents.detections else [0]
+        self._detected_unions = int(union_count(np.diff(found), contents.spec.directed).sum())
 
     def add(self, seen: Seen, now: bool) -> int:
         """Returns how many scenes it wrote."""
@@ -288,8 +290,8 @@ class _SplitWriter:
                 for f in each
             ]
         else:
-            counts = np.diff(group["object_offsets"][: self.written + 1])
-            unions = union_count(counts, self._contents.spec.directed).sum()
+            unions = self._detected_unions
+            self._detected_unions += sum(len(features.union) for features in each)
         self._write(group, each, objects, unions)
 
     def _write(
