@@ -17,8 +17,7 @@ from PIL import Image
 from random_weights import random_weights
 from workloads import BOX_COUNTS, VOCABULARY, random_scene
 
-from sgg_jax.data.photos import read_photo
-from sgg_jax.data.prefetch import prefetched
+from sgg_jax.data.photos import photos_in
 from sgg_jax.data.scenes import Scene
 from sgg_jax.devices import Devices
 from sgg_jax.features.extractors import MAX_DETECTIONS, Extractor, View
@@ -57,11 +56,13 @@ def extraction(name: str, precision: Precision) -> Callable[[Sequence[Scene]], l
     def sampler(scene: Scene) -> np.ndarray:
         return np.arange(len(scene.boxes) * (len(scene.boxes) - 1) // 2)[:unions]
 
-    def extract(scene: Scene) -> object:
-        view = View(extractor, scene, read_photo(Path(scene.file)), detector)
-        return view.detected(sampler) if detector else view.features(scene)
+    def extract(scenes: Sequence[Scene]) -> list[object]:
+        def features(index: int, view: View) -> object:
+            return view.detected(sampler) if detector else view.features(scenes[index])
 
-    return lambda scenes: list(prefetched(extract, scenes, extractor.threads))
+        return list(extractor.map_views(features, scenes, photos_in(Path()), detector))
+
+    return extract
 
 
 def main() -> None:
@@ -78,7 +79,7 @@ def main() -> None:
         for name in flags.workloads or WORKLOADS:
             extract, start = extraction(name, flags.precision), time.perf_counter()
             for scene in scenes:
-                extract([scene] * len(Devices()))
+                extract([scene] * (1 if len(Devices()) == 1 else 8 * len(Devices())))
             compiled = time.perf_counter()
             extract(timed)
             rate = len(timed) / (time.perf_counter() - compiled)

@@ -62,6 +62,10 @@ class Devices:
     def __str__(self) -> str:
         return f"{len(self)} × {self._devices[0].device_kind}"
 
+    @property
+    def are_cpus(self) -> bool:
+        return self._devices[0].platform == "cpu"
+
     def first(self) -> "Devices":
         return Devices(self._devices[:1])
 

@@ -14,6 +14,7 @@ import pytest
 from helpers import (
     DETECTOR,
     OBJECTS,
+    assert_matches,
     checkpoint_vocabulary,
     random_records,
     read_lines,
@@ -22,18 +23,23 @@ from helpers import (
     write_dataset,
     write_lines,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.config import settings_from
-from sgg_jax.data.dataset import Dataset
-from sgg_jax.data.photos import displayed_size, read_photo
+from sgg_jax.data.dataset import Dataset, read_dataset
+from sgg_jax.data.photos import displayed_size, photos_in, read_photo
+from sgg_jax.data.prefetch import prefetched_in_groups
 from sgg_jax.data.scenes import FeatureSpec, Scene, union_rows
 from sgg_jax.data.sources import open_store
 from sgg_jax.data.store_writer import Contents, DetectionRoom
-from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
 from sgg_jax.features.completion import with_every_union
+from sgg_jax.features.extractors import Extractor
+from sgg_jax.features.loading import load_network
 from sgg_jax.training.batches import TrainingBatches
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
@@ -143,6 +149,27 @@ def test_training_gives_each_sampled_pair_its_own_union(sampled, whole, one_devi
 def test_several_devices_give_the_same_store(photos, sampled, tmp_path, monkeypatch):
     monkeypatch.setattr("jax.local_devices", lambda: jax.devices()[:2])
     assert_same_stores(extract(photos, tmp_path), sampled)
+
+
+def test_photos_that_share_a_call_get_their_own_features(photos, tmp_path):
+    network = load_network(
+        str(DETECTOR / "model_final.pth"), checkpoint_vocabulary(tmp_path), "float32"
+    )
+    extractor = Extractor(network, read_vocabulary(tmp_path / "vocabulary.json"))
+    scenes, found = read_dataset(photos).splits["test"], []
+    for network.photos_a_call in (1, 2):
+        each = extractor.map_views(lambda i, v: v.features(scenes[i]), scenes, photos_in(photos))
+        found.append(np.concatenate([features.union for features in each]))
+    assert_matches(*found)
+
+
+@given(st.lists(st.integers(0, 3), max_size=99), st.integers(1, 4))
+def test_grouped_work_comes_back_in_order(kinds, size):
+    def work(group):
+        assert len(group) <= size and len({kinds[index] for index in group}) == 1
+        return group
+
+    assert list(prefetched_in_groups(work, kinds, size, threads=2)) == list(range(len(kinds)))
 
 
 KILLED = """
@@ -282,8 +309,8 @@ def test_the_command_writes_graphs_readings_and_pictures(uncertain, photos, tmp_
     for name in ("a/x.jpg", "b/x.jpg", "none.jpg"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(photos / record["file"], tmp_path / name)
-    count, given = len(record["boxes"]), {key: record[key] for key in ("boxes", "labels")}
-    lines = [{**given, "file": "a/x.jpg"}, {**given, "file": "b\\x.jpg", "scores": [0.5] * count}]
+    count, own = len(record["boxes"]), {key: record[key] for key in ("boxes", "labels")}
+    lines = [{**own, "file": "a/x.jpg"}, {**own, "file": "b\\x.jpg", "scores": [0.5] * count}]
     write_lines(tmp_path / "b.jsonl", [*lines, {"image_id": "none", "boxes": [], "labels": []}])
     flags = uncertain.path, tmp_path, "--boxes", tmp_path / "b.jsonl", "--out", tmp_path
     status, out, _ = command("predict", *flags, "--seeds=0,1,2,3")

@@ -2,12 +2,13 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+_REACH = 16  # how far a group spreads, in groups; this bounds the results that wait their turn
 
 
 def prefetched(
@@ -23,3 +24,28 @@ def prefetched(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def prefetched_in_groups(
+    work: Callable[[list[int]], Iterable[Result]],
+    kinds: Sequence[Hashable],
+    size: int,
+    threads: int,
+) -> Iterator[Result]:
+    """Yields a result for each index of `kinds`, in order. `work` gets up to `size` nearby indices
+    of one kind at a time."""
+    groups: list[list[int]] = []
+    filling: dict[Hashable, list[int]] = {}
+    for index, kind in enumerate(kinds):
+        group = filling.get(kind)
+        if group is None or len(group) == size or index - group[0] > _REACH * size:
+            groups.append(group := [])
+            filling[kind] = group
+        group.append(index)
+    ready: dict[int, Result] = {}
+    turn = 0
+    for results in prefetched(lambda g: list(zip(g, work(g), strict=True)), groups, threads):
+        ready.update(results)
+        while turn in ready:
+            yield ready.pop(turn)
+            turn += 1

@@ -31,8 +31,11 @@ class Canvas(NamedTuple):
         return (rows < corner[1])[:, None] & (columns < corner[0])
 
 
+def canvas_shape(size: tuple[int, int]) -> tuple[int, ...]:
+    return tuple(next(side for side in _SIDES if side >= length) for length in size[::-1])
+
+
 def on_canvas(photo: Image.Image, size: tuple[int, int]) -> Canvas:
-    columns, rows = (next(side for side in _SIDES if side >= length) for length in size)
-    pixels = np.zeros((rows, columns, 3), np.uint8)
+    pixels = np.zeros((*canvas_shape(size), 3), np.uint8)
     pixels[: size[1], : size[0]] = np.asarray(photo.resize(size, Image.Resampling.BILINEAR))
     return Canvas._make([pixels, np.array(size, np.int32)])

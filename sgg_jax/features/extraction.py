@@ -12,8 +12,7 @@ from tqdm import tqdm
 from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.detections import read_detections, with_supplied_logits
 from sgg_jax.data.pairs import assigned_labels, assigned_pairs, sample_pairs
-from sgg_jax.data.photos import Photos, check_photo, scene_photo
-from sgg_jax.data.prefetch import prefetched
+from sgg_jax.data.photos import Photos, check_photo
 from sgg_jax.data.scenes import Example, Scene, scene_seed, union_count, union_rows
 from sgg_jax.data.store import store_file
 from sgg_jax.data.store_writer import Contents, DetectionRoom, Seen, write_store_file
@@ -136,9 +135,9 @@ def _from_photos(
     scenes, room = contents.dataset.splits[split], contents.detections
     most = room.most_unions(split, extractor.spec.directed).tolist() if room else []
 
-    def see(index: int) -> Seen:
+    def see(later: int, view: View) -> Seen:
+        index = first + later
         scene = scenes[index]
-        view = View(extractor, scene, scene_photo(photos, scene), detector)
         annotated = view.features(scene) if contents.annotated else None
         if room is None:
             return Seen(annotated)
@@ -147,7 +146,7 @@ def _from_photos(
             return Seen(annotated, view.detected(sampler))
         return Seen(annotated, view.supplied(supplied[split][index], sampler))
 
-    return prefetched(see, range(first, len(scenes)), extractor.threads)
+    return extractor.map_views(see, scenes[first:], photos, detector)
 
 
 def _stored_unions(

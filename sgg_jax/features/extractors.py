@@ -1,9 +1,9 @@
 """An extractor as its callers see it: from a scene and its photo to features."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from jaxtyping import Int
@@ -11,18 +11,21 @@ from PIL import Image
 
 from sgg_jax.data.dataset import MAX_BOXES
 from sgg_jax.data.detections import Found, with_supplied_logits
-from sgg_jax.data.scenes import Example, Features, Scene, union_pairs
+from sgg_jax.data.photos import Photos, scene_photo
+from sgg_jax.data.prefetch import prefetched_in_groups
+from sgg_jax.data.scenes import Example, Features, Scene, network_size, union_pairs
 from sgg_jax.data.translation import renumbered_features
 from sgg_jax.data.vocabulary import ClassIndex, Vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.features import layout
 
 if TYPE_CHECKING:
-    from sgg_jax.features.networks import PhotoNetwork
+    from sgg_jax.features.networks import PhotoNetwork, Sight
 
 _log = logging.getLogger(__name__)
 DETECTORS = "own", "owlvit"
 MAX_DETECTIONS = 80
+Result = TypeVar("Result")
 # Which rows of a scene's unions to compute; None for all.
 Sampler = Callable[[Scene], Int[np.ndarray, " unions"] | None]
 
@@ -47,7 +50,30 @@ class Extractor:
     @property
     def threads(self) -> int:
         """Enough to decode the next photos while every device works."""
-        return 4 * len(self.network.lanes) if self.network else 2
+        return max(4, self.network.photos_a_call) * len(self.network.lanes) if self.network else 2
+
+    def map_views(
+        self,
+        work: Callable[[int, "View"], Result],
+        scenes: Sequence[Scene],
+        photos: Photos,
+        detector: "Detector | None" = None,
+    ) -> Iterator[Result]:
+        """Yields `work(index, view)` for each scene, in order, with every device kept busy."""
+        from sgg_jax.features.canvas import canvas_shape
+
+        network, places = self.network, self.network.photos_a_call if self.network else 1
+
+        def each(group: list[int]) -> Iterator[Result]:
+            images = [scenes[index] for index in group]
+            decoded = [scene_photo(photos, image) for image in images]
+            options = _uses_rpn(detector), places
+            sights = network.look_together(decoded, images, *options) if network else [None]
+            for index, image, photo, sight in zip(group, images, decoded, sights, strict=True):
+                yield work(index, View(self, image, photo, detector, sight))
+
+        shapes = [canvas_shape(network_size(scene)) for scene in scenes]
+        return prefetched_in_groups(each, shapes, places, self.threads)
 
     def detector(self, name: str | None, limit: int) -> "Detector":
         return Detector(self, name or ("own" if self.spec.detector_logits else "owlvit"), limit)
@@ -68,6 +94,10 @@ class Detector:
             self.owlvit = OwlVit(extractor.vocabulary.objects)
 
 
+def _uses_rpn(detector: Detector | None) -> bool:
+    return detector is not None and detector.name == "own"
+
+
 class View:
     """One photo, which goes through the trunk once however many boxes are asked about."""
 
@@ -77,13 +107,13 @@ class View:
         image: Scene,
         photo: Image.Image | None,
         detector: Detector | None = None,
+        sight: "Sight | None" = None,
     ) -> None:
         self._extractor, self._network = extractor, extractor.network
         self._image, self._photo, self._detector = image, photo, detector
         if self._network:
             assert photo is not None
-            detecting = detector is not None and detector.name == "own"
-            self._sight = self._network.look(photo, image, detecting)
+            self._sight = sight or self._network.look(photo, image, _uses_rpn(detector))
 
     def unions(self, scene: Scene, rows: Int[np.ndarray, " unions"] | None = None) -> np.ndarray:
         pairs = union_pairs(len(scene.boxes), self._extractor.spec.directed)

@@ -1,9 +1,10 @@
 """The extractors that read photos. Each photo goes through the trunk once, on the next device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from sgg_jax.features import layout
 from sgg_jax.features.canvas import Canvas, on_canvas
 from sgg_jax.features.convolution import Maps
 from sgg_jax.features.parameters import Converter, Params
-from sgg_jax.features.pooling import box_means
+from sgg_jax.features.pooling import Pyramid, box_means
 from sgg_jax.features.rcnn import FasterRcnn
 from sgg_jax.features.relation_heads import RelationHeads
 from sgg_jax.features.trunk import STRIDES, ResNet
@@ -51,11 +52,24 @@ class PhotoNetwork:
         state.check_all_read()
         # Half precision, as in a store, unless the network is asked to be exact.
         self.dtype: type = np.float32 if weights.about.precision == "float32" else np.float16
-        self.lanes = (devices or Devices()).lanes(self.params)
+        devices = devices or Devices()
+        self.lanes = devices.lanes(self.params)
+        # For one photo, starting a GPU's kernels takes longer than running them.
+        self.photos_a_call = 1 if devices.are_cpus else 8
+        self._most_for_few = _MANY // 2 if devices.are_cpus else _FEW
 
     def look(self, photo: Image.Image, scene: Scene, detecting: bool = False) -> Sight:
-        canvas, lane = on_canvas(photo, network_size(scene)), self.lanes.next()
-        return Sight(lane, *lane.call(self._look, canvas, detecting=detecting))
+        return self.look_together([photo], [scene], detecting, places=1)[0]
+
+    def look_together(
+        self, photos: Sequence[Image.Image], scenes: Sequence[Scene], detecting: bool, places: int
+    ) -> list[Sight]:
+        """One call for up to `places` photos of one canvas."""
+        canvases = list(map(on_canvas, photos, map(network_size, scenes)))
+        canvases += canvases[:1] * (places - len(canvases))
+        stacked, lane = jax.tree.map(lambda *each: np.stack(each), *canvases), self.lanes.next()
+        seen = lane.call(_for_each, stacked, function=self._look, detecting=detecting)
+        return [Sight(lane, *one) for one in seen[: len(scenes)]]
 
     def objects(self, sight: Sight, scene: Scene) -> tuple[Rows, Rows | None]:
         """Each box's feature, and its logits if there is a detector."""
@@ -80,7 +94,7 @@ class PhotoNetwork:
         """Applies `function(params, maps, rows)` with a few fixed numbers of rows."""
         results, start = list[Any](), 0
         while not results or start < len(rows):
-            size = _MANY if len(rows) - start > _MANY // 2 else _FEW
+            size = _MANY if len(rows) - start > self._most_for_few else _FEW
             chunk = np.zeros((size, *rows.shape[1:]), np.float32)
             chunk[: len(rows) - start] = rows[start : start + size]
             options = {"function": function, "dtype": self.dtype}
@@ -100,6 +114,17 @@ class PhotoNetwork:
 def _converting(*inputs: Any, function: Callable[..., Any], dtype: type) -> Any:
     """A device converts far more quickly than NumPy, and then has less to send."""
     return jax.tree.map(lambda result: result.astype(dtype), function(*inputs))
+
+
+@partial(jax.jit, static_argnames=("function", "detecting"))
+def _for_each(
+    params: Params, stacked: Canvas, function: Callable[..., Any], detecting: bool
+) -> Any:
+    look, count = partial(function, params, detecting=detecting), len(stacked.size)
+    if count == 1:
+        return [look(jax.tree.map(itemgetter(0), stacked))]
+    seen = jax.vmap(look)(stacked)
+    return [jax.tree.map(itemgetter(index), seen) for index in range(count)]
 
 
 def _resized(scene: Scene) -> Float[np.ndarray, "objects 4"]:
@@ -210,8 +235,14 @@ class DetectorNetwork(PhotoNetwork):
 class RelationNetwork(DetectorNetwork):
     """The detector finds and labels the boxes, and a relation model's own heads describe them."""
 
-    _objects = _compiled(RelationHeads(), "relation", "objects")
     _unions = _compiled(RelationHeads(), "relation", "unions")
+
+    @staticmethod
+    def _describe(params: Params, pyramid: Pyramid, boxes: Array) -> tuple[Array, Array]:
+        own = RelationHeads().apply(
+            {"params": params["relation"]}, pyramid, boxes, method="objects"
+        )
+        return cast(Array, own), DetectorNetwork._describe(params, pyramid, boxes)[1]
 
     def _converted(self, converter: Converter) -> Params:
         params, heads = super()._converted(converter), converter.relation_heads()
@@ -221,12 +252,7 @@ class RelationNetwork(DetectorNetwork):
 
     def try_out(self, params: Params, canvas: Canvas) -> Any:
         pyramid, pairs = super().try_out(params, canvas), jnp.zeros((_FEW, 2, 4))
-        return self._objects(params, pyramid, pairs[:, 0]), self._unions(params, pyramid, pairs)
-
-    def objects(self, sight: Sight, scene: Scene) -> tuple[Rows, Rows]:
-        return self._in_chunks(self._objects, sight, _resized(scene)), super().objects(
-            sight, scene
-        )[1]
+        return self._describe(params, pyramid, pairs[:, 0]), self._unions(params, pyramid, pairs)
 
     def unions(self, sight: Sight, scene: Scene, pairs: PairList) -> Rows:
         unordered, which = np.unique(np.sort(pairs, axis=1), axis=0, return_inverse=True)
