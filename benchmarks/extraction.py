@@ -1,29 +1,24 @@
-"""Times extraction from JPEG files to features in memory, with random weights of the real sizes.
+"""Extraction from JPEG files to features in memory, with random weights of the real sizes."""
 
-    python benchmarks/extraction.py [WORKLOAD ...] [--precision float32] [--photos N]
-
-docs/performance.md describes each workload and has the current figures.
-"""
-
-import argparse
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
+from measuring import Figures, matmul_rate, product_operations, timed
 from PIL import Image
 from random_weights import random_weights
 from workloads import BOX_COUNTS, VOCABULARY, random_scene
 
 from sgg_jax.data.photos import photos_in
 from sgg_jax.data.scenes import Scene
-from sgg_jax.devices import Devices
+from sgg_jax.devices import Devices, Lane
 from sgg_jax.features.extractors import MAX_DETECTIONS, Extractor, View
 from sgg_jax.features.networks import network_for
 from sgg_jax.features.weights import Kind
-from sgg_jax.process import tune_process
 from sgg_jax.settings import Precision
 
 # Each workload's network, and how many unions of its own detections it computes, if it detects.
@@ -65,28 +60,23 @@ def extraction(name: str, precision: Precision) -> Callable[[Sequence[Scene]], l
     return extract
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--precision", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--photos", type=int, default=8, help="timed, after compiling")
-    flags = parser.parse_args()
-    tune_process()
-    print(f"{Devices()}, {flags.precision}")
+def figures(name: str, repeats: int) -> Figures:
+    devices, key, operations = Devices(), f"extract/{name}", list[float]()
+    extract, call = extraction(name, "bfloat16"), Lane.call
+
+    def counted(lane: Lane, compiled: Any, *inputs: Any, **options: Any) -> Any:
+        traced = call(lane, compiled.trace, *inputs, **options)
+        operations.append(product_operations(traced.jaxpr.jaxpr, turns=0))
+        return call(lane, compiled, *inputs, **options)
+
     with tempfile.TemporaryDirectory() as folder:
-        scenes = random_photos(Path(folder))
-        timed = [scenes[index % len(scenes)] for index in range(flags.photos)]
-        for name in flags.workloads or WORKLOADS:
-            extract, start = extraction(name, flags.precision), time.perf_counter()
-            for scene in scenes:
-                extract([scene] * (1 if len(Devices()) == 1 else 8 * len(Devices())))
-            compiled = time.perf_counter()
-            extract(timed)
-            rate = len(timed) / (time.perf_counter() - compiled)
-            print(
-                f"{name:<28}{rate:>8.2f} images/s, after a first pass of {compiled - start:.0f} s"
-            )
-
-
-if __name__ == "__main__":
-    main()
+        scenes = random_photos(Path(folder)) * len(devices) * (1 if devices.are_cpus else 32)
+        timing = timed(lambda: extract(scenes), max(repeats // 4, 1))
+        with mock.patch.object(Lane, "call", counted):
+            extract(scenes)
+    share = sum(operations) / timing.seconds / matmul_rate("bfloat16")
+    return {
+        "images_per_second": {key: len(scenes) / timing.seconds},
+        "seconds": {f"compile/{key}": timing.compiling},
+        "percent_of_matmul_rate": {key: 100 * share},
+    }

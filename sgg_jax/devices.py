@@ -7,14 +7,17 @@ Only batches and per-pair outputs carry a leading device axis.
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float
+
+from sgg_jax.errors import SggError
 
 AXIS = "devices"
 Tree = TypeVar("Tree")
@@ -50,14 +53,22 @@ class Lanes:
 
 
 class Devices:
-    """The devices that share a batch: all local ones, unless some are given."""
+    """The devices that share a batch: all local ones, unless some are given.
+
+    Arrays live on this process's devices. Only `map_update` reaches those of other processes.
+    """
 
     def __init__(self, devices: Sequence[Any] | None = None) -> None:
-        self._devices = tuple(devices or jax.local_devices())
+        self._all = tuple(devices or jax.local_devices())
+        owners = sorted({device.process_index for device in self._all})
+        self.processes = len(owners)
+        self.process = owners.index(jax.process_index())
+        self._own = [d.process_index == jax.process_index() for d in self._all]
+        self._devices = tuple(itertools.compress(self._all, self._own))
         self._mesh = Mesh(np.array(self._devices), (AXIS,))
 
     def __len__(self) -> int:
-        return len(self._devices)
+        return len(self._all)
 
     def __str__(self) -> str:
         return f"{len(self)} × {self._devices[0].device_kind}"
@@ -65,6 +76,29 @@ class Devices:
     @property
     def are_cpus(self) -> bool:
         return self._devices[0].platform == "cpu"
+
+    def local(self) -> "Devices":
+        return Devices(self._devices)
+
+    def own(self, by_device: np.ndarray) -> np.ndarray:
+        """The rows of this process's devices."""
+        return by_device[self._own]
+
+    def summed(self, values: np.ndarray) -> np.ndarray:
+        """Waits for every process, and adds up their values in double precision."""
+        if self.processes == 1:
+            return values
+        halves = np.array(values, np.float64).ravel().view(np.uint32)
+        each = np.asarray(multihost_utils.process_allgather(halves)).view(np.float64)
+        return each.sum(axis=0).reshape(np.shape(values))
+
+    def for_saving(self, tree: Tree) -> Tree:
+        """NumPy's arrays, or else arrays of all processes, of which Orbax has each write a part."""
+        tree = jax.device_get(tree)
+        if self.processes == 1:
+            return tree
+        everywhere = NamedSharding(Mesh(np.array(self._all), (AXIS,)), PartitionSpec())
+        return jax.tree.map(partial(jax.make_array_from_process_local_data, everywhere), tree)
 
     def first(self) -> "Devices":
         return Devices(self._devices[:1])
@@ -82,12 +116,26 @@ class Devices:
     def map_update(self, update: Callable[[Any, Any], Any]) -> Any:
         """Compiles `update(state, shard)`, whose results are replicated. The state is donated."""
         return jax.pmap(
-            update, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0, devices=self._devices
+            update, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0, devices=self._all
         )
 
     def map_shards(self, function: Callable[[Any, Any], Any]) -> Any:
         """Compiles `function(state, shard)`, whose results stay with their shard."""
         return jax.pmap(function, AXIS, in_axes=(None, 0), devices=self._devices)
+
+
+def join_processes(
+    coordinator: str | None = None, processes: int | None = None, process_id: int | None = None
+) -> Devices:
+    """The devices of every process of a job. Under SLURM or MPI, JAX finds the arguments itself."""
+    try:
+        jax.distributed.initialize(coordinator, processes, process_id)
+    except ValueError as error:
+        raise SggError(
+            f"cannot join the other processes ({error}); outside SLURM and MPI, give "
+            "--coordinator, --processes and --process-id"
+        ) from None
+    return Devices(jax.devices())
 
 
 def total(tree: Tree) -> Tree:

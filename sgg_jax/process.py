@@ -4,6 +4,9 @@ import ctypes
 import importlib.util
 import os
 import platform
+import sys
+
+import platformdirs
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -11,6 +14,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 def tune_process() -> None:
     """Suits the process to its devices. Call it before JAX first computes anything."""
+    _keep_compiled_code()
     if importlib.util.find_spec("jax_plugins") and os.environ.get("JAX_PLATFORMS") != "cpu":
         # Tuning Triton's products doubles the time to compile, and cuBLAS's are as fast here.
         # The user's own flags come last, and so win.
@@ -18,6 +22,21 @@ def tune_process() -> None:
         os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {flags}"
     elif platform.libc_ver()[0] == "glibc":
         _reuse_freed_memory()
+
+
+def _keep_compiled_code() -> None:
+    """The user's own JAX variables win."""
+    options = {
+        "jax_compilation_cache_dir": str(platformdirs.user_cache_path("sgg-jax") / "compiled"),
+        "jax_compilation_cache_max_size": 2 << 30,
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+    }
+    for name, value in options.items():
+        if name.upper() not in os.environ:
+            # Importing JAX only to configure it would slow the commands that never use it.
+            os.environ[name.upper()] = str(value)
+            if "jax" in sys.modules:
+                sys.modules["jax"].config.update(name, value)
 
 
 def _reuse_freed_memory() -> None:

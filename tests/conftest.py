@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -8,7 +9,13 @@ from helpers import random_records, tiny_config, write_dataset
 
 import sgg_jax
 from sgg_jax.devices import Devices
+from sgg_jax.process import tune_process
 
+# Tests compile many of the same programs, and must leave the user's own cache alone.
+CACHE = tempfile.TemporaryDirectory()
+os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
+jax.config.update("jax_compilation_cache_dir", CACHE.name)
+tune_process()
 # Eight CPU devices stand in for eight GPUs. This must come before JAX's first use.
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -117,7 +117,9 @@ def test_samples_depend_only_on_the_seed_and_the_scene(sampling, records, tmp_pa
     other = sampling.examples(data=sgg_jax.extract_store(tmp_path, "layout", tmp_path))
     counts = np.array([len(example.scene.boxes) for example in other])
     predictor = Predictor(sampling.model, sampling.features, Effect("tde"), one_device)
-    for index, readings in predictor.read(sampling.variables, other, counts, 4, SEEDS):
+    for index, readings in predictor.read(
+        sampling.variables, other, counts, np.arange(len(counts)), 4, SEEDS
+    ):
         for seed, reading in zip(SEEDS, readings, strict=True):
             alone = sampling.scores(records[-1 - index], seed=seed).predicate_scores
             np.testing.assert_allclose(reading.predicate_scores, alone, atol=1e-5)

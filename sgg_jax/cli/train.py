@@ -17,6 +17,11 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         help="a config file, or a shipped config's name; the presets are small and demo",
     )
     parser.add_argument("--workdir", metavar="RUN", help="default: runs/CONFIG-PRESET-TASK-SEED")
+    add = parser.add_argument_group("on many machines").add_argument
+    add("--distributed", action="store_true", help="join the other processes of a SLURM or MPI job")
+    add("--coordinator", metavar="HOST:PORT", help="without those: where process 0 listens")
+    add("--processes", type=int, metavar="N", help="how many there are")
+    add("--process-id", type=int, metavar="I", help="which this one is, from 0")
     parser.epilog = (
         "Set any config key as --config.KEY=VALUE, such as --config.data=STORE, "
         "--config.task=sgcls, --config.steps=1000 or --config.model.fusion=mfb."
@@ -29,9 +34,12 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     flags = vars(parser.parse_args(argv))
 
     from sgg_jax.config import load_config, overridden, settings_from, split_config_name
+    from sgg_jax.devices import join_processes
 
     config = overridden(load_config(flags["config"]), {key: flags[_PREFIX + key] for key in keys})
     settings, (file, preset) = settings_from(config), split_config_name(flags["config"])
     name = f"{file.stem}-{preset or 'paper'}-{settings.task}-{settings.seed}"
-    run = sgg_jax.train(config, flags["workdir"] or Path("runs", name))
+    job = [flags[key] for key in ("coordinator", "processes", "process_id")]
+    devices = join_processes(*job) if flags["distributed"] or job != [None] * 3 else None
+    run = sgg_jax.train(config, flags["workdir"] or Path("runs", name), devices)
     print(f"{run.path} is ready, with the weights of step {run.step}")

@@ -51,14 +51,18 @@ def pack(
     shape: Shape,
     spec: FeatureSpec,
     classes: int,
+    like: Item | None = None,
 ) -> Batch:
-    """Packs each device's items. The arrays are NumPy's, with a leading device axis."""
+    """Packs each device's items. The arrays are NumPy's, with a leading device axis.
+
+    Where there is no item at all, `like` says which arrays the batch has.
+    """
 
     def filled(*axes: int, dtype: type = np.int32, value: int = 0) -> Any:
         full = (len(shards), *axes)
         return np.full(full, value, dtype) if value else np.zeros(full, dtype)
 
-    first = next((item for items in shards for item in items), None)
+    first = next((item for items in shards for item in items), like)
     detected = first is not None and first.example.features.boxes_per_class is not None
     feature_dtype = np.float16 if first is None else first.example.features.roi.dtype.type
     shares = None if first is None else first.recall_shares

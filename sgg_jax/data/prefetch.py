@@ -15,7 +15,7 @@ def prefetched(
     work: Callable[[Job], Result], jobs: Iterable[Job], threads: int = 1
 ) -> Generator[Result, None, None]:
     """Yields `work(job)` for each job, in order, from at least that many threads."""
-    workers = max(threads, min(4, (os.cpu_count() or 1) // 4))
+    workers = max(threads, min(6, (os.cpu_count() or 1) // 2))
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(workers, thread_name_prefix="prefetch") as pool:
         for job in jobs:

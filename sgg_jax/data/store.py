@@ -3,6 +3,8 @@
 docs/data.md describes the layout. Any change to it needs a new FORMAT_VERSION.
 """
 
+import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Self
@@ -34,6 +36,29 @@ DETECTIONS, EXTRACTOR, PROGRESS = "detections", "extractor", "scenes_done"
 def store_file(path: Path) -> Path:
     """A store is named by its file, or by a folder that holds it."""
     return path / "store.h5" if path.is_dir() else path
+
+
+class _Rows:
+    """An array's rows, read straight from the file where they lie in it plainly.
+
+    h5py lets one thread read at a time, and takes longer over a call than over a scene's bytes.
+    """
+
+    def __init__(self, array: h5py.Dataset) -> None:
+        self._array, self._width, self._dtype = array, array.shape[1:], array.dtype
+        self._row_bytes = math.prod(self._width) * self._dtype.itemsize
+        on_disk = array.file.driver == "sec2" and hasattr(os, "preadv")
+        self._offset = array.id.get_offset() if on_disk else None
+        self._descriptor = array.file.id.get_vfd_handle() if on_disk else -1
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        # Once the store is closed, its descriptor may belong to another file.
+        if self._offset is None or not self._array.id.valid:
+            return self._array[rows]
+        out = np.empty((rows.stop - rows.start, *self._width), self._dtype)
+        start = self._offset + rows.start * self._row_bytes
+        whole = os.preadv(self._descriptor, [out.data], start) == out.nbytes
+        return out if whole else self._array[rows]
 
 
 class Split:
@@ -70,19 +95,27 @@ class Split:
         self._union_offsets = seen["union_offsets"][:] if sampled else offsets(self._all_unions)
         self.union_counts: Int[np.ndarray, " scenes"] = np.diff(self._union_offsets)
         self.has_every_union = np.array_equal(self.union_counts, self._all_unions)
-        self._features = {key: seen[key] for key in Features._fields if key in seen}
+        self._features = {key: _Rows(seen[key]) for key in Features._fields if key in seen}
+        self._union_rows = self._features.pop("union_rows", np.empty(0, np.int32))
 
     def __len__(self) -> int:
         return len(self._ids)
 
     def __getitem__(self, index: int) -> Example:
         index = range(len(self))[index]
-        objects = slice(*self._seen_offsets[index : index + 2])
-        unions = slice(*self._union_offsets[index : index + 2])
-        rows = {k: v[unions if "union" in k else objects] for k, v in self._features.items()}
+        return Example(self.seen(index), self.features(index))
+
+    def features(self, index: int) -> Features:
+        objects = slice(*self._seen_offsets[index : index + 2].tolist())
+        unions = slice(*self._union_offsets[index : index + 2].tolist())
+        rows = {k: v[unions if k == "union" else objects] for k, v in self._features.items()}
+        return Features(**rows, union_rows=self.union_rows(index))
+
+    def union_rows(self, index: int) -> Int[np.ndarray, " unions"] | None:
+        """Which unions are stored, if not all."""
         if self.union_counts[index] == self._all_unions[index]:
-            rows["union_rows"] = None
-        return Example(self.seen(index), Features(**rows))
+            return None
+        return self._union_rows[slice(*self._union_offsets[index : index + 2].tolist())]
 
     def seen(self, index: int) -> Scene:
         """The scene of `split[index]`, without reading its features."""

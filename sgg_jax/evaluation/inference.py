@@ -60,10 +60,11 @@ class Predictor:
         variables: Variables,
         examples: Examples,
         object_counts: Int[np.ndarray, " scenes"],
+        indices: Int[np.ndarray, " scenes"],
         batch_size: int | None = None,
         seeds: Sequence[int] = (0,),
     ) -> Iterator[tuple[int, Readings]]:
-        """Yields every scene's index and readings, in the order of their batches."""
+        """Yields the index and readings of each of `indices`, in the order of their batches."""
         if not len(object_counts):
             return
         devices = len(self._devices)
@@ -79,7 +80,8 @@ class Predictor:
 
         def load(step: tuple[np.ndarray, Shape]) -> tuple[list[list[Item]], Batch]:
             slots, shape = step
-            shards = [[_item(i, examples[i]) for i in row if i != EMPTY] for row in slots.tolist()]
+            rows = (indices[row[row != EMPTY]].tolist() for row in slots)
+            shards = [[_item(index, examples[index]) for index in row] for row in rows]
             return shards, self._devices.shard(pack(shards, shape, self._spec, self._model.classes))
 
         # The devices work on one batch while the caller takes the one before.

@@ -51,11 +51,18 @@ def evaluate_graphs(
     predicates: Sequence[str],
     protocol: Protocol,
     zero_shot: ZeroShot | None = None,
+    summed: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Evaluation:
-    """Scores a stream of scenes and their graphs. Mean recall averages over `predicates`."""
+    """Scores a stream of scenes and their graphs. Mean recall averages over `predicates`.
+
+    Where other processes score the other scenes, `summed` adds up an array of each.
+    """
     totals, objects = Totals(predicates, protocol, zero_shot), ObjectTotals(protocol.task)
     for scenes, graphs in batches(predicted, lambda graph: graph, objects):
         totals.add(graphs, match(scenes, graphs, max(KS), protocol))
+    if summed:
+        totals.combine(summed)
+        return totals.evaluation()
     return replace(totals.evaluation(), objects=objects.result())
 
 
@@ -135,6 +142,11 @@ class Totals:
             pooled["predicate"] = found.annotated
         for name, rank in pooled.items():
             self._means[name].add(rank[:, None] < KS, relation, overall)
+
+    def combine(self, summed: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._without_triples = int(summed(np.array(self._without_triples)))
+        for mean in (self._means[name] for name in _ORDER):
+            mean.sums, mean.counts = summed(mean.sums), summed(mean.counts).astype(np.int64)
 
     def evaluation(self) -> Evaluation:
         images = int(self._means["R"].counts[0])

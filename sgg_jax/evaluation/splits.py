@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import IO
 
 import msgspec
+import numpy as np
 from tqdm import tqdm
 
 from sgg_jax.data.scenes import Examples, Scene
 from sgg_jax.data.store import Split
 from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.devices import Devices
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.matching import Protocol
@@ -30,6 +32,7 @@ def evaluate_split(
     task: Task,
     model_vocabulary: Vocabulary,
     examples: Examples | None = None,
+    among: Devices | None = None,
     vrd: int | None = None,
     zero_shot: ZeroShot | None = None,
     batch_size: int | None = None,
@@ -39,6 +42,7 @@ def evaluate_split(
 ) -> Evaluation:
     """Scores in the split's numbering, extended by the classes that only the model has.
 
+    The processes of `among` share the scenes.
     `examples` stand in for the split's own. Without `seeds`, the seed is 0 and there is no
     spread or oracle recall.
     """
@@ -47,6 +51,10 @@ def evaluate_split(
     protocol, source = Protocol(task, vrd), split if examples is None else examples
     translated = TranslatedSplit(source, split.vocabulary, model_vocabulary, task == "predcls")
 
+    process, processes = (among.process, among.processes) if among else (0, 1)
+    own = np.arange(process, len(split), processes)
+    counts = split.object_counts[own]
+
     def renumbered(graph: Graph) -> Graph:
         if classes == model_vocabulary:
             return graph
@@ -54,9 +62,9 @@ def evaluate_split(
         return replace(graph, labels=labels, triples=triples)
 
     def predicted() -> Iterator[tuple[Scene, Samples]]:
-        read = predictor.read(variables, translated, split.object_counts, batch_size, seeds or [0])
+        read = predictor.read(variables, translated, counts, own, batch_size, seeds or [0])
         for index, readings in tqdm(
-            read, split.name, len(split), leave=False, unit="scene", disable=None
+            read, split.name, len(own), leave=False, unit="scene", disable=None
         ):
             graphs = [
                 renumbered(to_graph(reading, per_pair=protocol.per_pair)) for reading in readings
@@ -75,4 +83,4 @@ def evaluate_split(
     if seeds is not None:
         return evaluate_samples(predicted(), seeds, predicates, protocol, zero_shot)
     graphs = ((scene, samples.graphs[0]) for scene, samples in predicted())
-    return evaluate_graphs(graphs, predicates, protocol, zero_shot)
+    return evaluate_graphs(graphs, predicates, protocol, zero_shot, among.summed if among else None)

@@ -36,13 +36,12 @@ class Checkpoints:
         return self._manager.latest_step()
 
     def save(self, step: int, progress: dict[str, Any], **trees: Any) -> None:
-        """Returns once the arrays are copied; the writing goes on in the background."""
+        """The writing goes on in the background, so give trees that no step will donate."""
         self._manager.wait_until_finished()
         self._keep.steps = {step, progress["best_step"]}
         if (previous := self.latest_step()) is not None:
             self._keep.steps |= {previous, self.progress(previous)["best_step"]}
-        # As NumPy arrays, so that a checkpoint knows nothing of the devices that wrote it.
-        items = {name: ocp.args.StandardSave(jax.device_get(tree)) for name, tree in trees.items()}
+        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         arguments = ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items)
         self._manager.save(step, args=arguments, force=True)
 

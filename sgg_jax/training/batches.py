@@ -9,6 +9,7 @@ import numpy as np
 from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.packing import EMPTY, Shape, plan_batches
 from sgg_jax.data.pairs import (
+    Pairs,
     annotated_pairs,
     assigned_labels,
     assigned_pairs,
@@ -16,13 +17,14 @@ from sgg_jax.data.pairs import (
     sample_pairs,
 )
 from sgg_jax.data.prefetch import prefetched
-from sgg_jax.data.scenes import Example, ordered_pairs, union_count, union_rows
+from sgg_jax.data.scenes import Example, Scene, ordered_pairs, union_count, union_rows
 from sgg_jax.data.store import Split
 from sgg_jax.devices import Devices
 from sgg_jax.settings import Settings
 
 _GROUP_SIZE = 8  # the paper's images a device
 _Step = tuple[int, np.ndarray, Shape]
+_Drawn = tuple[int, Scene, Pairs, np.ndarray | None]
 
 
 class TrainingBatches:
@@ -66,30 +68,33 @@ class TrainingBatches:
     def _load(self, job: _Step) -> Batch:
         step, slots, shape = job
         random = np.random.default_rng([self._settings.seed, 1, step])
-        # In sorted order, so that the draws do not depend on which device has which scene.
-        items = {
-            slot: self._item(int(self._scenes[slot]), random)
+        # All processes draw for every scene, in sorted order, so that the draws do not depend on
+        # which device has which scene. Each then reads the features of its own.
+        drawn = {
+            slot: self._draw(int(self._scenes[slot]), random)
             for slot in np.sort(slots[slots != EMPTY]).tolist()
         }
-        shards = [[items[slot] for slot in row if slot != EMPTY] for row in slots.tolist()]
+        own = self._devices.own(slots).tolist()
+        shards = [[self._item(*drawn[slot]) for slot in row if slot != EMPTY] for row in own]
+        like = None if any(shards) else self._item(*next(iter(drawn.values())))
         classes = len(self._split.vocabulary.objects) + 1
-        return self._devices.shard(pack(shards, shape, self._split.spec, classes))
+        return self._devices.shard(pack(shards, shape, self._split.spec, classes, like))
 
-    def _item(self, index: int, random: np.random.Generator) -> Item:
+    def _draw(self, index: int, random: np.random.Generator) -> _Drawn:
         split, sampling = self._split, self._settings.sampling
-        scene, features = split[index]
+        truth = scene = split.scene(index)
         if split.detections:
-            truth = split.scene(index)
+            scene = split.seen(index)
             scene = replace(scene, labels=assigned_labels(truth, scene))
-            matched = assigned_pairs(truth, scene)
-        else:
-            truth, matched = scene, annotated_pairs(scene)
-        stored, count = None, len(scene.boxes)
-        if features.union_rows is not None:
-            every = union_rows(ordered_pairs(count), count, split.spec.directed)
-            stored = np.isin(every, features.union_rows)
+        matched = assigned_pairs(truth, scene) if split.detections else annotated_pairs(scene)
+        stored, count = split.union_rows(index), len(scene.boxes)
+        if stored is not None:
+            stored = np.isin(union_rows(ordered_pairs(count), count, split.spec.directed), stored)
         limits = sampling.max_pairs, sampling.max_related
         pairs = sample_pairs(scene, matched, random, *limits, stored)
         sizes = count, len(split.vocabulary.predicates) + 1
         shares = recall_shares(truth, matched, pairs, *sizes) if self._rewarded else None
-        return Item(index, Example(scene, features), pairs, shares)
+        return index, scene, pairs, shares
+
+    def _item(self, index: int, scene: Scene, pairs: Pairs, shares: np.ndarray | None) -> Item:
+        return Item(index, Example(scene, self._split.features(index)), pairs, shares)

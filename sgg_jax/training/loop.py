@@ -1,7 +1,7 @@
 """Training from a config to a run folder."""
 
 import logging
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -44,6 +44,7 @@ from sgg_jax.training.signals import deferred_signals
 from sgg_jax.training.step import TrainState, build_step, initial_state, supervised
 
 _log = logging.getLogger(__name__)
+_ASK_EVERY = 20
 
 
 class Progress(msgspec.Struct):
@@ -72,13 +73,12 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         )
         model = build_model(settings, store.vocabulary)
         record = RunRecord(FORMAT_VERSION, settings, store.spec, store.fingerprint)
-        with (
-            folder.claimed(record),
-            deferred_signals() as signals,
-            Checkpoints(folder.checkpoints) as checkpoints,
-        ):
-            trainer = _Trainer(settings, model, store, folder, checkpoints, devices or Devices())
-            trainer.run(word_vectors, signals)
+        devices = devices or Devices()
+        with nullcontext() if devices.process else folder.claimed(record):
+            devices.summed(np.zeros(1))  # the others wait until the first has the folder
+            with deferred_signals() as signals, Checkpoints(folder.checkpoints) as checkpoints:
+                trainer = _Trainer(settings, model, store, folder, checkpoints, devices)
+                trainer.run(word_vectors, signals)
     return load_run(folder.path)
 
 
@@ -99,7 +99,7 @@ class _Trainer:
         self._examples: Examples | None = None
         kind = settings.validation.effect or settings.effect
         effect = Effect(kind, settings.effect_baseline, settings.effect_subtract)
-        self._predictor = Predictor(model, store.spec, effect, devices)
+        self._predictor = Predictor(model, store.spec, effect, devices.local())
 
     def run(self, word_vectors: WordVectors | None, signals: list[int]) -> None:
         latest = self._checkpoints.latest_step()
@@ -126,11 +126,11 @@ class _Trainer:
         else:
             photos = self._settings.photos
             self._examples = with_every_union(
-                self._store, self._validation, photos, self._devices, keep=True
+                self._store, self._validation, photos, self._devices.local(), keep=True
             )
         if not self._stage_finished():
             self._loop(state, signals)
-        if not self._finished() and not signals:
+        if not self._finished() and not self._told_to_stop(signals):
             self._loop(self._begin_reinforcement(state), signals)
         if not self._finished():
             _log.info("saved step %d; the same command resumes from it", self._progress.step)
@@ -154,9 +154,10 @@ class _Trainer:
     def _first_variables(self, word_vectors: WordVectors | None) -> Variables:
         store, overlapping = self._store, self._settings.model.count_pairs == "overlapping"
         statistics = count_statistics(store["train"].scenes(), store.vocabulary, overlapping)
-        self._folder.save_classes(store.vocabulary, statistics)
-        if store.spec.weights:
-            self._folder.save_extractor(store.extractor_weights())
+        if not self._devices.process:
+            self._folder.save_classes(store.vocabulary, statistics)
+            if store.spec.weights:
+                self._folder.save_extractor(store.extractor_weights())
         return initial_variables(
             self._model, store.spec, statistics, self._settings.seed, word_vectors
         )
@@ -166,7 +167,8 @@ class _Trainer:
         like = jax.eval_shape(lambda variables: initial_state(variables, self._settings), shapes)
         variables = self._checkpoints.tree(step, "variables", like.variables)
         moments = self._checkpoints.tree(step, "optimizer", like.optimizer)
-        return TrainState(variables, moments, np.int32(self._stage()[1]), self._rate_scale())
+        steps_done, seed = np.int32(self._stage()[1]), np.uint32(self._settings.seed)
+        return TrainState(variables, moments, steps_done, self._rate_scale(), seed)
 
     def _rate_scale(self) -> np.float32:
         return np.float32(self._settings.optimizer.decay**self._progress.plateau.decays)
@@ -188,8 +190,9 @@ class _Trainer:
         step = build_step(self._model, settings, self._devices, objective)
         batches = TrainingBatches(self._store["train"], settings, self._devices, rewarded)
         state, last = self._devices.replicate(state), progress.step - steps_done + settings.steps
+        silent = self._devices.process > 0
         with (
-            Monitor(self._folder.tensorboard, progress.step, last) as monitor,
+            Monitor(self._folder.tensorboard, progress.step, last, silent) as monitor,
             closing(batches.after(steps_done)) as upcoming,
         ):
             for batch in upcoming:
@@ -197,15 +200,21 @@ class _Trainer:
                 progress.step += 1
                 monitor.add(progress.step, scalars)
                 due = progress.step % settings.validation.every == 0 or self._stage_finished()
-                if not due and not signals:
+                # Processes must stop at the same step, and asking them all is too slow for each.
+                asked = due or self._devices.processes == 1 or progress.step % _ASK_EVERY == 0
+                stopping = asked and self._told_to_stop(signals)
+                if not due and not stopping:
                     continue
                 monitor.catch_up()
                 if due:
                     self._validate(state.variables, monitor)
                     state = state._replace(rate_scale=self._devices.replicate(self._rate_scale()))
                 self._save(variables=state.variables, optimizer=state.optimizer)
-                if self._stage_finished() or signals:
+                if self._stage_finished() or self._told_to_stop(signals):
                     break
+
+    def _told_to_stop(self, signals: list[int]) -> bool:
+        return bool(self._devices.summed(np.array(len(signals))))
 
     def _validate(self, variables: Variables, monitor: Monitor) -> None:
         if self._validation is None:
@@ -219,6 +228,7 @@ class _Trainer:
                 task=settings.task,
                 model_vocabulary=self._store.vocabulary,
                 examples=self._examples,
+                among=self._devices,
             ).metrics
         monitor.write(progress.step, "val", metrics)
         score = metrics[settings.validation.metric]
@@ -243,4 +253,5 @@ class _Trainer:
         progress = self._progress
         if progress.best_score is None:
             progress.best_step = progress.step
-        self._checkpoints.save(progress.step, msgspec.to_builtins(progress), **trees)
+        saved = self._devices.for_saving(trees)
+        self._checkpoints.save(progress.step, msgspec.to_builtins(progress), **saved)

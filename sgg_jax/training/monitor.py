@@ -19,10 +19,14 @@ _STEPS_IN_FLIGHT = 2  # reading a step's scalars waits for it, so the devices ge
 
 
 class Monitor:
-    def __init__(self, folder: Path, steps_done: int, steps: int) -> None:
+    def __init__(self, folder: Path, steps_done: int, steps: int, silent: bool = False) -> None:
         # What a killed run logged after its last checkpoint is about to be logged again.
-        self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1)
-        self._bar = tqdm(desc="train", initial=steps_done, total=steps, unit="step", disable=None)
+        self._writer = SummaryWriter(
+            str(folder), purge_step=steps_done + 1, write_to_disk=not silent
+        )
+        self._bar = tqdm(
+            desc="train", initial=steps_done, total=steps, unit="step", disable=silent or None
+        )
         self._in_flight: deque[tuple[int, Scalars]] = deque()
         self._window: list[dict[str, float]] = []
         self.loss = math.nan

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from sgg_jax import devices
 from sgg_jax.data.batch import Batch
@@ -26,12 +26,13 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState
     step: Int[ArrayLike, ""]
     rate_scale: Float[ArrayLike, ""]  # lowered on plateaus
+    seed: UInt32[ArrayLike, ""]  # not a constant of the step, so that seeds share its compilation
 
 
 def initial_state(variables: Variables, settings: Settings) -> TrainState:
     shapes = jax.eval_shape(build_optimizer(settings.optimizer).init, variables["params"])
     moments = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    return TrainState(variables, moments, np.int32(0), np.float32(1))
+    return TrainState(variables, moments, np.int32(0), np.float32(1), np.uint32(settings.seed))
 
 
 def supervised(
@@ -51,7 +52,7 @@ def build_step(
     optimizer, schedule = build_optimizer(settings.optimizer), rate_schedule(settings)
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Scalars]:
-        key = jax.random.fold_in(jax.random.key(settings.seed), state.step)
+        key = jax.random.fold_in(jax.random.key(state.seed), state.step)
         params = state.variables["params"]
         gradients, (shares, averages) = jax.grad(
             lambda params: objective(model, {**state.variables, "params": params}, batch, key),
@@ -69,6 +70,6 @@ def build_step(
             "learning_rate": rate,
         }
         variables = {"params": params, **averages}
-        return TrainState(variables, moments, state.step + 1, state.rate_scale), scalars
+        return state._replace(variables=variables, optimizer=moments, step=state.step + 1), scalars
 
     return over.map_update(train_step)
