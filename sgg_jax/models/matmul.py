@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
 
@@ -28,16 +29,11 @@ def input_gradient(
 def kernel_gradient(
     x: Float[Array, "rows inputs"], gradient: Float[Array, "rows outputs"], precision: str
 ) -> Float[Array, "inputs outputs"]:
-    """xᵀ · gradient, transposing the narrow one of the two."""
-    if x.shape[1] > 8 * gradient.shape[1]:
-        return _transposed(kernel_gradient(gradient, x, precision))
-    return product(_transposed(x.astype(precision)), gradient, precision)
-
-
-def _transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
-    """A real copy. Given a transposed view, XLA's CPU product falls back to slow float32."""
-    flat = jax.lax.optimization_barrier(x.ravel()).reshape(x.shape).T.ravel()
-    return jax.lax.optimization_barrier(flat).reshape(x.shape[::-1])
+    """xᵀ · gradient."""
+    # Given a transposed view, XLA's CPU product falls back to slow float32, so it gets a copy.
+    copied = partial(with_layout_constraint, layouts=Layout((0, 1)))
+    columns = jax.lax.platform_dependent(x.astype(precision).T, cpu=copied, default=lambda x: x)
+    return product(columns, gradient, precision)
 
 
 def exactness(precision: str) -> jax.lax.Precision | None:

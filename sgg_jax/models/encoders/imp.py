@@ -20,14 +20,17 @@ class Gru(nn.Module):
     width: int
     precision: str
 
-    @nn.compact
-    def __call__(self, x: State, state: State) -> State:
-        """A state of one row stands for that state in every row."""
+    def setup(self) -> None:
         rule = uniform(self.width**-0.5)
-        (x_r, x_z, x_n), (h_r, h_z, h_n) = (
-            jnp.split(Dense(3 * self.width, self.precision, rule, rule, name=name)(y), 3, axis=1)
-            for name, y in (("input", x), ("state", state))
-        )
+        self.input, self.state = (Dense(3 * self.width, self.precision, rule, rule) for _ in "xh")
+
+    def __call__(self, x: State, state: State) -> State:
+        return self.update(self.input(x), state)
+
+    def update(self, projected: Float[Array, "rows 3*hidden"], state: State) -> State:
+        """A state of one row stands for that state in every row."""
+        x_r, x_z, x_n = jnp.split(projected, 3, axis=1)
+        h_r, h_z, h_n = jnp.split(self.state(state), 3, axis=1)
         candidate = jnp.tanh(x_n + nn.sigmoid(x_r + h_r) * h_n)
         return candidate + nn.sigmoid(x_z + h_z) * (state - candidate)
 
@@ -61,6 +64,7 @@ class Imp(GraphEncoder):
         zero = jnp.zeros((1, width))
         unions = Dense(width, precision, "kaiming", name="union")(batch.union_features)
         first_edges = edge_gru(nn.relu(unions), zero)[batch.union_index]
+        bias = edge_gru.input(zero)
 
         def network(inputs: Nodes) -> tuple[Nodes, Edges]:
             nodes, edges = node_gru(inputs, zero), first_edges
@@ -68,10 +72,12 @@ class Imp(GraphEncoder):
                 of_nodes, is_subjects = node_gates(nodes), jnp.arange(4) % 2 == 0
                 of_ends = jnp.where(is_subjects, of_nodes[batch.subjects], of_nodes[batch.objects])
                 gates = jnp.split(nn.sigmoid(of_ends + edge_gates(edges)), 4, axis=1)
-                to_edges = gates[0] * nodes[batch.subjects] + gates[1] * nodes[batch.objects]
+                # A pair's input is a mix of two objects, which are far fewer to project.
+                sent = edge_gru.input(nodes) - bias
+                to_edges = gates[0] * sent[batch.subjects] + gates[1] * sent[batch.objects] + bias
                 to_nodes = sum_pairs(gates[2] * edges, batch.subjects, batch)
                 to_nodes += sum_pairs(gates[3] * edges, batch.objects, batch)
-                nodes, edges = node_gru(to_nodes, nodes), edge_gru(to_edges, edges)
+                nodes, edges = node_gru(to_nodes, nodes), edge_gru.update(to_edges, edges)
             return nodes, edges
 
         return self.encode(network, batch, train, effect)
