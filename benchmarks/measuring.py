@@ -40,7 +40,10 @@ def matmul_rate(precision: str) -> float:
 
 
 def product_operations(jaxpr: Any, turns: int) -> float:
-    """Counts padding too. A loop whose length is known only at run time takes `turns` turns."""
+    """As written, so with padding and with any repeats that the compiler will merge.
+
+    A loop whose length is known only at run time takes `turns` turns.
+    """
     total = 0.0
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params

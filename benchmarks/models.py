@@ -1,6 +1,5 @@
 """Training and evaluation at the papers' widths, on generated features."""
 
-import io
 import itertools
 import tempfile
 from collections import deque
@@ -51,6 +50,13 @@ WORKLOADS = {
 }
 
 
+def random_store(box_counts: Mapping[str, Sequence[int]], **options: Any) -> Store:
+    """On disk. The file's name goes at once, and its room when the store is closed."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_random_store(path := Path(folder, "store.h5"), box_counts, **options)
+        return Store(path, "generated")
+
+
 class _Trainer:
     def __init__(self, store: Store, config: str, changes: Mapping[str, Any]) -> None:
         self.devices = Devices()
@@ -69,11 +75,10 @@ class _Trainer:
 
 
 def model_figures(name: str, repeats: int) -> Figures:
-    workload, memory, figures = WORKLOADS[name], io.BytesIO(), Figures()
+    workload, figures = WORKLOADS[name], Figures()
     counts = list(workload.box_counts) * len(Devices())
     splits = {"train": counts, "test": counts * _EVALUATION_BATCHES}
-    write_random_store(memory, splits, directed=True, classes=workload.classes)
-    store = Store(memory, "generated")
+    store = random_store(splits, directed=True, classes=workload.classes)
     # Every model trains on every pair of these images.
     same_work = {"batch_size": len(counts), "sampling.max_pairs": max(counts) ** 2}
     trainer = _Trainer(store, workload.config, {**same_work, **workload.changes})
@@ -115,19 +120,17 @@ def model_figures(name: str, repeats: int) -> Figures:
 def store_figures(repeats: int) -> Figures:
     """DIST's steps on a store's batches: read as they go, and all on the device beforehand."""
     size, steps = (8, 32) if Devices().are_cpus else (64 * len(Devices()), 128)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "store.h5")
-        write_random_store(path, {"train": random_box_counts(size * min(steps, 32))}, False)
-        trainer = _Trainer(Store(path, "generated"), "dist", {"batch_size": size})
+    store = random_store({"train": random_box_counts(size * 32)}, directed=False)
+    trainer = _Trainer(store, "dist", {"batch_size": size})
 
-        def read() -> Any:
-            return itertools.islice(trainer.batches.after(0), steps)
+    def read() -> Any:
+        return itertools.islice(trainer.batches.after(0), steps)
 
-        ready = list(read())
-        works = {
-            "store/reading": lambda: deque(read(), maxlen=1)[0],
-            "store/bare-steps": lambda: trainer.train(ready),
-            "store/steps": lambda: trainer.train(read()),
-        }
-        seconds = {key: timed(work, max(repeats // 4, 1)).seconds for key, work in works.items()}
+    ready = list(read())
+    works = {
+        "store/reading": lambda: deque(read(), maxlen=1)[0],
+        "store/bare-steps": lambda: trainer.train(ready),
+        "store/steps": lambda: trainer.train(read()),
+    }
+    seconds = {key: timed(work, max(repeats // 4, 1)).seconds for key, work in works.items()}
     return {"images_per_second": {key: size * steps / value for key, value in seconds.items()}}
