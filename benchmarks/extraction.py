@@ -17,7 +17,7 @@ from sgg_jax.data.photos import photos_in
 from sgg_jax.data.scenes import Scene
 from sgg_jax.devices import Devices, Lane
 from sgg_jax.features.extractors import MAX_DETECTIONS, Extractor, View
-from sgg_jax.features.networks import network_for
+from sgg_jax.features.loading import network_for
 from sgg_jax.features.weights import Kind
 from sgg_jax.settings import Precision
 

@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 from collections import namedtuple
+from dataclasses import replace
 
 import jax
+import msgspec
 import numpy as np
 import pytest
 from helpers import (
@@ -38,7 +40,7 @@ from sgg_jax.data.sources import open_store
 from sgg_jax.data.store_writer import Contents, DetectionRoom
 from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
 from sgg_jax.features.completion import with_every_union
-from sgg_jax.features.extractors import Extractor
+from sgg_jax.features.extractors import Extractor, View
 from sgg_jax.features.loading import load_network
 from sgg_jax.training.batches import TrainingBatches
 
@@ -275,6 +277,16 @@ def test_sgdet_from_the_detectors_own_boxes_to_the_metrics(photos, tmp_path, com
     assert len(graph["triples"]) == 90 and graph["labels"] == saved["labels"]
     np.testing.assert_allclose(graph["boxes"], saved["boxes"], atol=1e-3)
     assert graph["triples"][0][3] == pytest.approx(saved["triples"][0][3], rel=0.02)
+
+    # A PredCls model reads the detector's labels, so it gets only the boxes of its own classes.
+    given_labels = replace(run, config=msgspec.structs.replace(run.config, task="predcls"))
+    photo = read_photo(moved / "images/2000.jpg")
+    view = View(
+        run.extractor, run.examples(photos=moved)[0].scene, photo, run.extractor.detector("own", 10)
+    )
+    known = view.detect().scene
+    [graph] = sgg_jax.predict_photos(given_labels, moved / "images/2000.jpg", max_detections=10)
+    assert graph["boxes"] == known.boxes[known.labels > 0].tolist() != known.boxes.tolist()
 
 
 @pytest.fixture(scope="module")

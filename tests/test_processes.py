@@ -1,6 +1,7 @@
 """Two processes on loopback against one, and a second run's compiled code."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -35,20 +36,20 @@ def start(store, workdir, devices, steps, *flags, **variables):
     )  # fmt: skip
 
 
-def finish(*processes):
+def finish(*processes, status=0):
     try:
         results = [process.communicate(timeout=200) for process in processes]
     finally:
         for process in processes:
             process.kill()
-    assert not any(process.returncode for process in processes), results
-    return [(set(out.splitlines()[-1].split()), errors) for out, errors in results]
+    assert all(process.returncode == status for process in processes), results
+    return [(set("".join(out.splitlines()[-1:]).split()), errors) for out, errors in results]
 
 
 def pair(store, workdir, steps):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"
-    return finish(*(start(store, workdir, 2, steps, *job, f"--process-id={i}") for i in range(2)))
+    return [start(store, workdir, 2, steps, *job, f"--process-id={i}") for i in range(2)]
 
 
 @pytest.fixture(scope="module")
@@ -63,9 +64,9 @@ def validations(errors):
 
 
 def test_two_processes_train_and_resume_as_one_does(sixteen, tmp_path):
-    (first, before), (second, _) = pair(sixteen, tmp_path / "two", steps=2)
+    (first, before), (second, _) = finish(*pair(sixteen, tmp_path / "two", steps=2))
     assert not first & second and len(first | second) == 16 + 5
-    (_, after), _ = pair(sixteen, tmp_path / "two", steps=4)
+    (_, after), _ = finish(*pair(sixteen, tmp_path / "two", steps=4))
     [(_, alone)] = finish(start(sixteen, tmp_path / "one", 1, 4))
     assert validations(before + after) == validations(alone) and len(validations(alone)) == 2
     assert "R@100 0.00" not in alone
@@ -78,3 +79,12 @@ def test_two_processes_train_and_resume_as_one_does(sixteen, tmp_path):
     flags = sixteen, tmp_path / "again", 1, 4, "--config.seed=1"
     [(_, log)] = finish(start(*flags, JAX_LOG_COMPILES="1"))
     assert log.count("compilation cache hit") == log.count("Finished XLA compilation") > 0
+
+
+def test_a_signal_to_one_process_makes_both_save_and_stop(sixteen, tmp_path):
+    first, second = pair(sixteen, tmp_path, steps=99_999)
+    next(line for line in second.stderr if "validation" in line)
+    second.terminate()
+    (_, errors), _ = finish(first, second, status=-signal.SIGTERM)
+    newest = max(int(path.name) for path in (tmp_path / "checkpoints").iterdir())
+    assert f"saved step {newest};" in errors

@@ -3,11 +3,17 @@
 import logging
 from pathlib import Path
 
+import jax
+from PIL import Image
+
 from sgg_jax.data.vocabulary import read_vocabulary
 from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, located
-from sgg_jax.features.networks import PhotoNetwork, checked_network, network_for
+from sgg_jax.features.canvas import on_canvas
+from sgg_jax.features.imagenet import ImageNetNetwork
+from sgg_jax.features.networks import PhotoNetwork
 from sgg_jax.features.parameters import RELATION
+from sgg_jax.features.reference import DetectorNetwork, RelationNetwork
 from sgg_jax.features.weights import (
     Weights,
     download,
@@ -19,6 +25,27 @@ from sgg_jax.settings import Precision
 
 _log = logging.getLogger(__name__)
 RUN_FILE = "extractor.safetensors"
+_NETWORKS = {
+    "resnet": ImageNetNetwork,
+    "faster-rcnn": DetectorNetwork,
+    "relation-heads": RelationNetwork,
+}
+
+
+def network_for(weights: Weights, devices: Devices | None = None) -> PhotoNetwork:
+    return _NETWORKS[weights.about.kind](weights, devices)
+
+
+def checked_network(weights: Weights, devices: Devices | None = None) -> PhotoNetwork:
+    """For weights from outside, whose shapes are tried before any work is done."""
+    try:
+        network = network_for(weights, devices)
+        blank = on_canvas(Image.new("RGB", (1, 1)), (800, 600))
+        jax.eval_shape(network.try_out, network.params, blank)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise SggError(f"its weights do not fit together ({cause})") from None
+    return network
 
 
 def stored_network(data: bytes, place: object, devices: Devices | None = None) -> PhotoNetwork:

@@ -7,7 +7,7 @@ import msgspec
 from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.vocabulary import read_vocabulary
 from sgg_jax.errors import SggError, located
-from sgg_jax.features.networks import checked_network
+from sgg_jax.features.loading import checked_network
 from sgg_jax.features.parameters import RELATION
 from sgg_jax.features.weights import Weights, read_checkpoint
 from sgg_jax.models.compatibility import check_settings

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ def predict_photos(
         photo = read_photo(Path(scene.file)) if finder or extractor.network else None
         view = View(extractor, scene, photo, finder)
         if task != "sgdet":
-            scene = view.detect().scene if finder else scene
+            scene = _of_known_classes(view.detect().scene) if finder else scene
             return Example(scene, view.features(scene))
         if finder:
             return view.detected()
@@ -73,6 +74,12 @@ def predict_photos(
         _record(scene, for_each_seed(readings, chosen), run, top_k)
         for scene, readings in predictor.read_each(run.variables, examples, chosen)
     )
+
+
+def _of_known_classes(found: Scene) -> Scene:
+    """A detector may have classes that the run lacks."""
+    kept = found.labels > 0
+    return replace(found, **{k: getattr(found, k)[kept] for k in ("boxes", "labels", "scores")})
 
 
 def _listed(photos: str | Path | Iterable[str | Path]) -> list[Path]:

@@ -1,6 +1,7 @@
 """Training from a config to a run folder."""
 
 import logging
+import signal
 from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
@@ -214,7 +215,11 @@ class _Trainer:
                     break
 
     def _told_to_stop(self, signals: list[int]) -> bool:
-        return bool(self._devices.summed(np.array(len(signals))))
+        """If one process was, the others take the signal as their own."""
+        told = bool(self._devices.summed(np.array(len(signals))))
+        if told and not signals:
+            signals.append(signal.SIGTERM)
+        return told
 
     def _validate(self, variables: Variables, monitor: Monitor) -> None:
         if self._validation is None:
