@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from sgg_jax.boxes import iou
+from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.photos import read_photo
 from sgg_jax.data.scenes import Scene, network_size
 from sgg_jax.features import convolution, nms, owlvit, weights
@@ -130,22 +131,21 @@ RESNET_18 = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128,
 def test_a_pretrained_resnet_matches_pytorch_on_a_real_photo(
     name, config, real_data, hub, one_device
 ):
-    photo = read_photo(real_data / "vg150-photos/images/2315718.jpg")
-    scene = blank(*photo.size)
-    exact, rounded = (
-        jax.device_get(load_network(name, None, precision, one_device).look(photo, scene).maps)
-        for precision in ("float32", "bfloat16")
-    )
+    folder = real_data / "vg150-photos"
+    scene = read_dataset(folder).splits["test"][0]
+    photo = read_photo(folder / scene.file)
+    exact, rounded = (load_network(name, None, p, one_device) for p in ("float32", "bfloat16"))
     resized = np.asarray(photo.resize(network_size(scene), 2)) / 255
-    pixels = torch.tensor((resized - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).float()
+    pixels = torch.tensor((resized - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])
     pixels = torch.nn.functional.pad(pixels.permute(2, 0, 1), (0, 30, 0, 8))  # to 832 × 608
     with torch.no_grad():
-        model = transformers_resnet(weights.download(name), **config)
+        # In float32, PyTorch's own ResNet-50 is further than 1e-4 from the true values.
+        model = transformers_resnet(weights.download(name), **config).double()
         stages = model(pixels[None], output_hidden_states=True).hidden_states[1:]
-    for ours, coarse, theirs in zip(exact, rounded, stages, strict=True):
-        expected = theirs[0].numpy()
-        assert_matches(ours[..., : expected.shape[2]], expected)
-        assert np.linalg.norm(coarse - ours) < 0.05 * np.linalg.norm(ours)
+    for ours, theirs in zip(jax.device_get(exact.look(photo, scene).maps), stages, strict=True):
+        assert_matches(ours[..., : theirs.shape[3]], theirs[0].numpy())
+    fine, coarse = (net.objects(net.look(photo, scene), scene)[0] for net in (exact, rounded))
+    assert np.linalg.norm(coarse - fine) < 0.05 * np.linalg.norm(fine)
 
 
 def test_owlvit_finds_what_its_own_forward_pass_does(hub):
