@@ -79,7 +79,10 @@ class Run:
         if self.features.weights:
             return Extractor(run_network(self.path), self.vocabulary)
         if self.features != layout.SPEC:
-            raise SggError(f"{self.features} cannot be computed; pass one of `run.examples()`")
+            raise SggError(
+                f"{self.path}: reads {self.features}, which no photo or box can give; train on a "
+                "store from extract.py, or in Python pass one of `run.examples()`"
+            )
         return Extractor(None, self.vocabulary)
 
     def effect(
