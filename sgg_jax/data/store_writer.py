@@ -122,12 +122,13 @@ def write_store_file(target: Path, contents: Contents, extract: Extract, start_o
         partial.unlink(missing_ok=True)
         done = 0
     total = sum(map(len, contents.dataset.splits.values()))
-    needed = contents.size() * (1 - done / max(total, 1))
+    size = contents.size()
+    needed = size * (1 - done / max(total, 1))
     free = shutil.disk_usage(target.parent).free
     if needed > free:
         raise SggError(f"{target}: needs {_amount(needed)}, but its disk has {_amount(free)} free")
     resumed = f", going on after {done:,} of {total:,} scenes" if done else ""
-    _log.info("the store will take up to %s%s", _amount(contents.size()), resumed)
+    _log.info("the store will take up to %s%s", _amount(size), resumed)
     with h5py.File(partial, "r+" if found == plan else "x") as file:
         try:
             if found != plan:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sgg_jax.boxes import extent
 from sgg_jax.data.scenes import Scene
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.matching import IOU_THRESHOLD, given_boxes
@@ -57,7 +58,7 @@ def _average_precision(true: np.ndarray, found: np.ndarray) -> float:
     images = [{"id": image} for image in np.union1d(true["image"], found["image"]).tolist()]
 
     def listed(rows: np.ndarray) -> Any:
-        boxes = np.hstack([rows["box"][:, :2], rows["box"][:, 2:] - rows["box"][:, :2] + 1])
+        boxes = np.hstack([rows["box"][:, :2], extent(rows["box"])])
         columns = zip(rows["image"].tolist(), boxes.tolist(), rows["score"].tolist(), strict=True)
         shared = {"category_id": 1, "area": 1, "iscrowd": 0}
         annotations = [

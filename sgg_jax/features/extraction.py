@@ -18,7 +18,7 @@ from sgg_jax.data.store import store_file
 from sgg_jax.data.store_writer import Contents, DetectionRoom, Seen, write_store_file
 from sgg_jax.errors import SggError
 from sgg_jax.features import layout
-from sgg_jax.features.extractors import MAX_DETECTIONS, Detector, Extractor, View
+from sgg_jax.features.extractors import Detector, Extractor, View
 from sgg_jax.formats.named import dataset_of, lasting_name, photos_of
 from sgg_jax.settings import Precision
 
@@ -70,8 +70,7 @@ def extract_store(
 
         network = load_network(str(extractor), vocabulary, precision)
     using = Extractor(network, scenes.vocabulary)
-    limit = MAX_DETECTIONS if max_detections is None else max_detections
-    finder = using.detector(detector, limit) if detector else None
+    finder = using.detector(detector, max_detections) if detector else None
     pairs = None if is_layout else training_pairs or _SAMPLE_BYTES // (2 * using.spec.union_dim)
     contents = Contents(
         scenes,

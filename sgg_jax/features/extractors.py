@@ -75,7 +75,8 @@ class Extractor:
         shapes = [canvas_shape(network_size(scene)) for scene in scenes]
         return prefetched_in_groups(each, shapes, places, self.threads)
 
-    def detector(self, name: str | None, limit: int) -> "Detector":
+    def detector(self, name: str | None, limit: int | None) -> "Detector":
+        limit = MAX_DETECTIONS if limit is None else limit
         return Detector(self, name or ("own" if self.spec.detector_logits else "owlvit"), limit)
 
 

@@ -48,16 +48,17 @@ def checked_network(weights: Weights, devices: Devices | None = None) -> PhotoNe
     return network
 
 
-def stored_network(data: bytes, place: object, devices: Devices | None = None) -> PhotoNetwork:
+def stored_network(
+    data: bytes, place: object, devices: Devices | None = None, precision: Precision | None = None
+) -> PhotoNetwork:
     with located(place):
-        return network_for(Weights.from_bytes(data), devices)
+        return network_for(Weights.from_bytes(data).at(precision), devices)
 
 
 def run_network(
     run: Path, precision: Precision | None = None, devices: Devices | None = None
 ) -> PhotoNetwork:
-    with located(run / RUN_FILE):
-        return network_for(Weights.from_bytes((run / RUN_FILE).read_bytes()).at(precision), devices)
+    return stored_network((run / RUN_FILE).read_bytes(), run / RUN_FILE, devices, precision)
 
 
 def load_network(

@@ -7,7 +7,7 @@ import h5py
 import msgspec
 import numpy as np
 
-from sgg_jax.data.dataset import SceneRecord, Side
+from sgg_jax.data.dataset import SPLITS, SceneRecord, Side
 from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.files import read_json
@@ -15,7 +15,6 @@ from sgg_jax.formats.source import Annotations, Source, true_size
 
 _CORRUPT = {1592, 1722, 4616, 4617}
 _SCALE = 1024  # the longer side, in the boxes' units
-_SPLITS = "train", "val", "test"
 _COLUMNS = (
     "split", "img_to_first_box", "img_to_last_box", "img_to_first_rel", "img_to_last_rel",
     f"boxes_{_SCALE}", "labels", "relationships", "predicates",
@@ -65,7 +64,7 @@ def read(source: Source) -> Annotations:
             relations = zip(
                 (ends[rows] - objects.start).tolist(), predicates[rows, 0].tolist(), strict=True
             )
-            yield _SPLITS[split[index]], SceneRecord(
+            yield SPLITS[split[index]], SceneRecord(
                 image_id=image.image_id,
                 boxes=pixels.round(2).tolist(),
                 labels=[names.objects[label - 1] for label in labels[objects, 0].tolist()],

@@ -1,6 +1,5 @@
 """Scene graphs for a user's own photos."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,11 +14,10 @@ from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Scene, pair_rows
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.readings import Reading, for_each_seed, to_graph
-from sgg_jax.features.extractors import MAX_DETECTIONS, View
+from sgg_jax.features.extractors import View
 from sgg_jax.runs.run import Run, checked_seeds
 from sgg_jax.settings import Effect
 
-_log = logging.getLogger(__name__)
 PICTURE_SUFFIX = ".graph.png"
 
 
@@ -50,8 +48,7 @@ def predict_photos(
     scenes = [_blank(path, name) for path, name in zip(paths, _names(paths), strict=True)]
     extractor, finder = run.extractor, None
     if boxes is None:
-        limit = MAX_DETECTIONS if max_detections is None else max_detections
-        finder = extractor.detector(detector, limit)
+        finder = extractor.detector(detector, max_detections)
     else:
         given = GivenBoxes(boxes, run.vocabulary)
         needs_labels = task == "predcls" or (task == "sgdet" and not run.features.detector_logits)
