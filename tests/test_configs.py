@@ -29,7 +29,8 @@ def test_every_shipped_config_is_valid(name, preset):
         assert (settings.model.encoder, settings.effect) == (base, "none")
     twin = flattened(settings_from(sgg_jax.load_config(f"{base}:{preset}")))
     differences = {key for key, value in flattened(settings).items() if value != twin[key]}
-    assert all(key.startswith(("pum.", "reinforcement.")) for key in differences)
+    allowed = "pum.enabled", "pum.training_samples", "reinforcement."
+    assert all(key.startswith(allowed) for key in differences)
 
 
 def test_no_preset_means_the_papers_settings():
