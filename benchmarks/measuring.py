@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Var, jaxprs_in_params
 
 from sgg_jax.models.matmul import product
 
@@ -40,13 +40,20 @@ def matmul_rate(precision: str) -> float:
 
 
 def product_operations(jaxpr: Any, turns: int) -> float:
-    """As written, so with padding and with any repeats that the compiler will merge.
+    """With padding. Work that repeats counts once, as the compiler merges it.
 
     A loop whose length is known only at run time takes `turns` turns.
     """
     total = 0.0
+    firsts: dict[object, Any] = {}
+    same_as: dict[Var, Var] = {}
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
+        inputs = [same_as.get(x, x) if isinstance(x, Var) else str(x) for x in equation.invars]
+        work = name, str(list(jaxprs_in_params(params)) or params), *inputs
+        if (first := firsts.setdefault(work, equation)) is not equation:
+            same_as.update(zip(equation.outvars, first.outvars, strict=True))
+            continue
         inner = [product_operations(part, turns) for part in jaxprs_in_params(params)]
         if name == "dot_general":
             [[summed, _], _], left = params["dimension_numbers"], equation.invars[0].aval

@@ -24,7 +24,7 @@ from sgg_jax.settings import Effect
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.step import build_step, initial_state
 
-_EVALUATION_BATCHES = 8
+_EVALUATION_BATCHES = 16
 _WITH_TDE = "motifs", "vctree", "transformer", "vtranse", "imp", "rescagcn"
 _TDE, _PUM = {"model.head": "causal", "effect": "tde"}, {"pum.enabled": True}
 

@@ -23,7 +23,8 @@ from sgg_jax.models.layers import with_rounded_kernels
 from sgg_jax.settings import Effect
 
 _IMAGES_PER_DEVICE = 64
-_NUMBERS_PER_DEVICE = 1 << 26  # in the widest array of a batch, which sets the memory needed
+# In the widest array of a batch, which sets the memory needed. More would not speed a CPU up.
+_NUMBERS_PER_CPU, _NUMBERS_PER_ACCELERATOR = 1 << 24, 1 << 26
 
 # One reading for each seed, or only one where the model is deterministic.
 Readings = list[Reading]
@@ -107,7 +108,8 @@ class Predictor:
 
     def _images_that_fit(self, object_counts: Int[np.ndarray, " scenes"]) -> int:
         pairs = max(union_count(object_counts, directed=True).mean(), 1)
-        fit = _NUMBERS_PER_DEVICE / (pairs * self._model.numbers_per_pair())
+        room = _NUMBERS_PER_CPU if self._devices.are_cpus else _NUMBERS_PER_ACCELERATOR
+        fit = room / (pairs * self._model.numbers_per_pair())
         return int(np.clip(fit, 1, _IMAGES_PER_DEVICE))
 
     def _unpacked(
