@@ -9,7 +9,8 @@ import sys
 import platformdirs
 
 # From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+_LARGEST_REUSED = 1 << 30
 
 
 def tune_process() -> None:
@@ -48,5 +49,8 @@ def _reuse_freed_memory() -> None:
     """
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_ARENA_MAX, 1)  # other arenas cannot hold large blocks
-    mallopt(_M_MMAP_MAX, 0)
+    # A freed block is often a few bytes too small for the next aligned request of its size, so
+    # several pile up, which the largest must not. Before 2.35, glibc refuses such a threshold.
+    if not mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED):
+        mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, -1)
