@@ -22,6 +22,7 @@ from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.models.building import build_model, initial_variables
 from sgg_jax.settings import Effect
 from sgg_jax.training.batches import TrainingBatches
+from sgg_jax.training.objective import supervised
 from sgg_jax.training.step import build_step, initial_state
 
 _EVALUATION_BATCHES = 16
@@ -65,7 +66,9 @@ class _Trainer:
         counted = count_statistics(store["train"].scenes(), store.vocabulary)
         variables = initial_variables(self.model, store.spec, counted, 0)
         self.state = self.devices.replicate(initial_state(variables, settings))
-        self.step = build_step(self.model, settings, self.devices)
+        self.step = build_step(
+            self.model, settings, self.devices, supervised(settings, store["train"])
+        )
         self.batches = TrainingBatches(store["train"], settings, self.devices)
 
     def train(self, batches: Any) -> object:

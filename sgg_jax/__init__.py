@@ -4,26 +4,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sgg_jax.comparison.comparing import compare
     from sgg_jax.config import load_config
     from sgg_jax.errors import SggError
     from sgg_jax.evaluation.prediction_files import evaluate_predictions
     from sgg_jax.features.extraction import extract_store
     from sgg_jax.formats.conversion import convert
     from sgg_jax.report.drawing import draw_graph
+    from sgg_jax.report.page import write_report
     from sgg_jax.runs.imported import import_checkpoint
     from sgg_jax.runs.photos import predict_photos
     from sgg_jax.runs.run import Run, load_run
     from sgg_jax.training.loop import train
 
 __all__ = [
-    "Run", "SggError", "convert", "draw_graph", "evaluate_predictions", "extract_store",
-    "import_checkpoint", "load_config", "load_run", "predict_photos", "train",
+    "Run", "SggError", "compare", "convert", "draw_graph", "evaluate_predictions", "extract_store",
+    "import_checkpoint", "load_config", "load_run", "predict_photos", "train", "write_report",
 ]  # fmt: skip
 
 # Loaded on first use, so that `--help` and scoring a file never wait for JAX.
 _MODULES = {
     "Run": "runs.run",
     "SggError": "errors",
+    "compare": "comparison.comparing",
     "convert": "formats.conversion",
     "draw_graph": "report.drawing",
     "evaluate_predictions": "evaluation.prediction_files",
@@ -33,6 +36,7 @@ _MODULES = {
     "load_run": "runs.run",
     "predict_photos": "runs.photos",
     "train": "training.loop",
+    "write_report": "report.page",
 }
 
 

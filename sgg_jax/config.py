@@ -3,9 +3,11 @@
 import ast
 import contextlib
 import difflib
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from ml_collections import ConfigDict
@@ -19,6 +21,7 @@ from sgg_jax.recipes import Changes
 from sgg_jax.settings import Settings, checked, flattened
 
 PRESETS = "paper", "small", "demo"
+_LONGEST_CHANGES = 120  # a file's name may have 255 bytes
 
 
 def _defaults(preset: str | None) -> ConfigDict:
@@ -55,6 +58,12 @@ def encoder_config(
     model = {"model.encoder": encoder, "model.head": head, "pum.enabled": pum}
     config = _config(preset, model, recipes.PUBLISHED[encoder], recipes.SMALL_BY_ENCODER[encoder])
     return overridden(config, recipes.REINFORCEMENT[preset or "paper"] if reinforced else {})
+
+
+def best_config(preset: str | None = None) -> ConfigDict:
+    """The recipe that we recommend. `:small` is the one that was tuned."""
+    changes = recipes.BEST | ({} if preset in ("small", "demo") else recipes.BEST_AT_FULL_SIZE)
+    return overridden(_defaults(preset), changes | (recipes.DEMO if preset == "demo" else {}))
 
 
 def frequency_config(preset: str | None = None) -> ConfigDict:
@@ -99,6 +108,15 @@ def split_config_name(name: str) -> tuple[Path, str | None]:
     if file not in shipped:
         raise SggError(f"unknown config {file!r}; give a .py file or one of {', '.join(shipped)}")
     return shipped[file], preset or None
+
+
+def run_name(name: str, settings: Settings, changes: Sequence[str] = ()) -> str:
+    """CONFIG-PRESET-TASK-SEED, with any changes after the preset."""
+    file, preset = split_config_name(name)
+    listed = [quote(change, safe="=") for change in changes]
+    if sum(map(len, listed)) > _LONGEST_CHANGES:
+        listed = [hashlib.sha256("+".join(changes).encode()).hexdigest()[:12]]
+    return "-".join([file.stem, preset or "paper", *listed, settings.task, str(settings.seed)])
 
 
 def load_config(name: str) -> ConfigDict:

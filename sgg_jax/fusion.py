@@ -10,6 +10,8 @@ the two labels. A fusion's number of positional arguments says what it is given:
   the result to logits and adds Z.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -94,6 +96,31 @@ FUSIONS: dict[str, Fusion] = {
     "mfb": mfb,
     "mfh": mfh,
 }
+
+
+def contributions(fuse: Fusion, *branches: Array) -> Float[Array, "*pairs branches predicates"]:
+    """Each branch's Shapley value: what it adds in place of zeros, averaged over the orders in
+    which the branches could be added. They add up to fuse(branches) − fuse(zeros).
+
+    >>> contributions(sum_fusion, jnp.array([1.0]), jnp.array([2.0]), jnp.array([4.0])).tolist()
+    [[1.0], [2.0], [4.0]]
+    """
+    count = len(branches)
+    fused = {
+        kept: fuse(*(branch * keep for branch, keep in zip(branches, kept, strict=True)))
+        for kept in itertools.product((0, 1), repeat=count)
+    }
+    values = [
+        sum(
+            (fused[*kept[:index], 1, *kept[index + 1 :]] - without)
+            / math.comb(count - 1, sum(kept))
+            for kept, without in fused.items()
+            if not kept[index]
+        )
+        for index in range(count)
+    ]
+    return jnp.stack(values, axis=-2) / count
+
 
 # In the effects, `predict(x, z)` is the prediction y from the context x and the label prior z.
 # x̄ and z̄ are what they become when the objects' features are replaced by a baseline.

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Float, Key
+
+from sgg_jax.losses import Targets, cross_entropy
 
 Keys = Key[Array, ""] | Key[Array, " pairs"]
 Classifier = Callable[[Array], Float[Array, "pairs predicates"]]  # of one sample
@@ -91,7 +92,7 @@ def uncertainty_aware_loss(
     key: Keys,
     gaussian: Gaussian,
     logits_of: Classifier,
-    predicates: Int[Array, " pairs"],
+    predicates: Targets,
     *,
     samples: int = 8,
     sample_weight: float = 0.1,
@@ -105,14 +106,12 @@ def uncertainty_aware_loss(
     The keywords are N, λ, α and γ.
     """
 
-    def cross_entropy(z: Array) -> Array:
-        return optax.softmax_cross_entropy_with_integer_labels(logits_of(z), predicates)
+    def loss_at(z: Array) -> Array:
+        return cross_entropy(logits_of(z), predicates)
 
-    sampled = _mean_of(
-        lambda noise: cross_entropy(gaussian.at(noise)), _noise(key, gaussian, samples)
-    )
+    sampled = _mean_of(lambda noise: loss_at(gaussian.at(noise)), _noise(key, gaussian, samples))
     return (
-        (1 - sample_weight) * cross_entropy(gaussian.mean)
+        (1 - sample_weight) * loss_at(gaussian.mean)
         + sample_weight * sampled
         + entropy_weight * jax.nn.relu(entropy_floor - entropy(gaussian))
     )

@@ -97,6 +97,40 @@ def small_fusion(fusion: object) -> Changes:
     return {"validation.effect": "none"} if fusion in ("sum", "gate") else {}
 
 
+# docs/results.md has the ablation behind this.
+BEST: Changes = {
+    "steps": 12_000,
+    "batch_size": 32,
+    "adjustment.enabled": True,
+    "model.encoder": "transformer",
+    "model.head": "mlp",
+    "model.hidden_dim": 64,
+    "model.heads": 4,
+    "model.object_layers": 1,
+    "model.edge_layers": 1,
+    "model.pair_dim": 192,
+    "model.pair_dropout": 0.4,
+    "model.count_pairs": "all",
+    "model.count_mixing": 0.15,
+    "loss.predicates": "all",
+    "optimizer.name": "adamw",
+    "optimizer.rate_per_image": 1e-4,
+    "optimizer.epsilon": 1e-7,
+    "optimizer.weight_decay": 0.3,
+    "optimizer.warmup_steps": 100,
+    "optimizer.schedule": "cosine",
+    "sampling.max_pairs": 32,
+    "sampling.flips": True,
+    "validation.every": 4000,
+}
+# For all of VG150 and features from photos. Scaled from the above, and not tuned.
+BEST_AT_FULL_SIZE: Changes = {
+    "steps": 36_000,
+    "model.hidden_dim": 256,
+    "model.pair_dim": 768,
+    "optimizer.rate_per_image": 3e-5,
+}
+
 DEMO: Changes = {"steps": 600, "validation.every": 100}
 
 REINFORCEMENT: dict[str, Changes] = {

@@ -26,6 +26,7 @@ Count = Annotated[int, Meta(ge=0)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 PositiveAmount = Annotated[float, Meta(gt=0, le=1e30)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Strength = Annotated[float, Meta(ge=0, le=1)]
 
 
 class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,7 +35,7 @@ class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class ModelSettings(_Section, frozen=True):
     encoder: EncoderName = "motifs"
-    head: Literal["causal", "own", "frequency"] = "causal"
+    head: Literal["causal", "own", "mlp", "frequency"] = "causal"
     fusion: str = "sum"
     hidden_dim: Positive = 512
     pair_dim: Positive = 4096
@@ -48,11 +49,15 @@ class ModelSettings(_Section, frozen=True):
     feedforward_dim: Positive | None = None
     object_layers: Positive = 4
     edge_layers: Positive = 2
+    pair_layers: Positive = 2
+    pair_dropout: Fraction = 0.1
+    pair_geometry: bool = True
     merge_dim: Positive = 2048
     merge_factor: Positive = 4
     merge_blocks: Positive = 2
     count_pairs: Literal["overlapping", "all"] = "overlapping"
     count_smoothing: Amount = 0.0
+    count_mixing: Annotated[float, Meta(ge=0, le=0.99)] = 0.0
     auxiliary_weight: Amount = 1.0
     precision: Precision = "bfloat16"
 
@@ -71,6 +76,22 @@ class PumSettings(_Section, frozen=True):
     entropy_weight: Amount = 1e-4  # α
     # γ. Unless given, the paper's, scaled by the features' width over the published model's.
     entropy_floor: Annotated[float, Meta(ge=-1e30, le=1e30)] | None = None
+
+
+class LossSettings(_Section, frozen=True):
+    predicates: Literal["drawn", "all"] = "drawn"  # of a pair with several annotations
+    balance: Strength = 0.0  # at 1, every predicate has the same total weight
+
+
+class AdjustmentSettings(_Section, frozen=True):
+    """Logit adjustment, at evaluation. Training and the choice of a checkpoint never involve it."""
+
+    enabled: bool = False
+    strength: Strength | None = None  # chosen on validation data, unless given
+    metric: Annotated[str, Meta(pattern=r"^(R|mR|mR_pooled|F)@(20|50|100)$")] = "F@100"
+
+    def is_chosen(self) -> bool:
+        return self.enabled and self.strength is None
 
 
 class ReinforcementSettings(_Section, frozen=True):
@@ -101,6 +122,7 @@ class OptimizerSettings(_Section, frozen=True):
 class SamplingSettings(_Section, frozen=True):
     max_pairs: Positive = 1024
     max_related: Positive = 256
+    flips: bool = False
 
 
 class ValidationSettings(_Section, frozen=True):
@@ -130,7 +152,9 @@ class Settings(_Section, frozen=True):
     effect: EffectKind = "none"
     effect_baseline: Baseline = "average"
     effect_subtract: Subtract = "logits"
+    adjustment: AdjustmentSettings = AdjustmentSettings()
     model: ModelSettings = ModelSettings()
+    loss: LossSettings = LossSettings()
     pum: PumSettings = PumSettings()
     reinforcement: ReinforcementSettings = ReinforcementSettings()
     optimizer: OptimizerSettings = OptimizerSettings()

@@ -25,7 +25,7 @@ def test_every_shipped_config_is_valid(name, preset):
     base = name.removesuffix("_pum").removesuffix("_hl")
     if base in FUSIONS:
         assert (settings.model.fusion, settings.effect) == (base, "tde")
-    elif base != "freq":
+    elif base not in ("freq", "best"):
         assert (settings.model.encoder, settings.effect) == (base, "none")
     twin = flattened(settings_from(sgg_jax.load_config(f"{base}:{preset}")))
     differences = {key for key, value in flattened(settings).items() if value != twin[key]}
@@ -93,6 +93,11 @@ def test_the_manual_lists_every_key():
         ),
         ("freq", {"effect": "tde"}, "effect = 'tde' would be ignored: FREQ"),
         ("freq", {"model.fusion": "gate"}, "would be ignored: FREQ"),
+        ("best", {"model.encoder": "kern"}, "which the mlp head needs"),
+        ("motifs", {"model.count_mixing": 0.1}, "count_mixing = 0.1 would be ignored"),
+        ("motifs", {"adjustment.strength": 0.5}, "adjustment.enabled is false"),
+        ("best", {"adjustment.strength": 0.5, "adjustment.metric": "mR@50"}, "strength is given"),
+        ("sum:small", {"adjustment.enabled": True}, "chosen under validation.effect = 'none'"),
         ("dist:tiny", {}, "unknown preset 'tiny'"),
         ("dust", {}, "unknown config 'dust'"),
     ],

@@ -34,6 +34,14 @@ def test_every_encoder_beats_freq_in_sgdet_on_the_demo(name, tmp_path, one_devic
     assert recall(name) > recall("freq")
 
 
+def test_the_manuals_comparison(tmp_path, monkeypatch, only_one_device):
+    monkeypatch.chdir(tmp_path)
+    manual = (ROOT / "docs/comparing.md").read_text()
+    exec(*re.findall(r"```python\n(.*?)```", manual, re.DOTALL), names := {})
+    assert names["adjusted"].gain_over(names["plain"], "mR@100").low > 0
+    assert (tmp_path / "comparison/comparison.html").exists()
+
+
 def test_the_manuals_python_example(tmp_path, monkeypatch, one_device):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("jax.local_devices", lambda local=one_device._devices: local)

@@ -20,6 +20,7 @@ from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.settings import Effect
 from sgg_jax.training.batches import TrainingBatches
+from sgg_jax.training.objective import supervised
 from sgg_jax.training.step import build_step, initial_state
 
 
@@ -30,6 +31,7 @@ from sgg_jax.training.step import build_step, initial_state
         pytest.param("dist", "predcls", 5, id="some devices get no image"),
         pytest.param("vctree", "sgdet", 20, id="trees, sampled labels and detections"),
         pytest.param("transformer", "sgcls", 20, id="attention and its dropout"),
+        pytest.param("best", "sgdet", 20, id="flips, weighted targets and the MLP's dropout"),
         pytest.param("kern", "sgcls", 20, id="sums within an image"),
     ],
 )
@@ -58,7 +60,8 @@ def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
     def train_and_evaluate(count):
         devices = Devices(jax.devices("cpu")[:count])
         assert len(devices) == count
-        step, state = build_step(model, settings, devices), initial_state(start, settings)
+        step = build_step(model, settings, devices, supervised(settings, train))
+        state = initial_state(start, settings)
         state, scalars = devices.replicate(jax.device_get(state)), []
         for batch in TrainingBatches(train, settings, devices).after(0):
             state, reported = step(state, batch)

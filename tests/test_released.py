@@ -10,27 +10,43 @@ from helpers import ROOT, tiny_config
 import sgg_jax
 from sgg_jax.data.sources import open_store
 
+pytestmark = pytest.mark.usefixtures("only_one_device")
+
 
 @pytest.fixture
-def version_1(tmp_path, monkeypatch):
-    shutil.unpack_archive(ROOT / "tests/released/version-1.tar.gz", tmp_path, filter="data")
+def released(version, tmp_path, monkeypatch):
+    """Version 1 has layout features and detections, and version 2 features from photos."""
+    archive = ROOT / f"tests/released/version-{version}.tar.gz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
-def test_a_run_predicts_what_it_did_and_trains_on(version_1, one_device):
+@pytest.mark.parametrize(("version", "task"), [(1, "sgdet"), (2, "predcls")])
+def test_a_run_predicts_what_it_did_and_trains_on(released, task, one_device):
     run = sgg_jax.load_run("run")
-    expected = json.loads((version_1 / "expected.json").read_text())
+    expected = json.loads((released / "expected.json").read_text())
     for example, graph in zip(run.examples(), expected, strict=True):
         found = run.predict(example)
         assert (found["boxes"], found["labels"]) == (graph["boxes"], graph["labels"])
         scores, wanted = ({tuple(t[:3]): t[3] for t in g["triples"]} for g in (found, graph))
         assert scores == pytest.approx(wanted, rel=1e-4)
-    sgg_jax.train(tiny_config("store.h5", {"task": "sgdet", "steps": 12}), "run", one_device)
-    assert {path.name for path in (version_1 / "run/checkpoints").iterdir()} == {"10", "12"}
+    assert run.adjusted(0.5).predict(example) != found
+    sgg_jax.train(tiny_config("store.h5", {"task": task, "steps": 12}), "run", one_device)
+    assert {path.name for path in (released / "run/checkpoints").iterdir()} == {"10", "12"}
 
 
-def test_a_store_reads_as_a_new_one_of_the_same_data(version_1):
+@pytest.mark.parametrize("version", [2])
+def test_a_run_and_a_store_of_photos_match_what_their_weights_compute_today(released):
+    run = sgg_jax.load_run("run")
+    made = sgg_jax.extract_store("dataset", "run", "new.h5")
+    for old, new in zip(run.examples(), run.examples(data=made), strict=True):
+        for a, b in zip(old.features[:2], new.features[:2], strict=True):
+            np.testing.assert_allclose(a, b, rtol=0.02, atol=0.02)  # the network is in bfloat16
+
+
+@pytest.mark.parametrize("version", [1])
+def test_a_store_reads_as_a_new_one_of_the_same_data(released):
     made = sgg_jax.extract_store("dataset", "layout", "new.h5", detections="detections.jsonl")
     for detections in (False, True):
         old, new = (open_store(path, detections) for path in ("store.h5", made))

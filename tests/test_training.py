@@ -24,6 +24,7 @@ from sgg_jax.runs.folder import RunFolder
 from sgg_jax.settings import OptimizerSettings, Settings
 from sgg_jax.training import loop
 from sgg_jax.training.monitor import Monitor
+from sgg_jax.training.objective import supervised
 from sgg_jax.training.optimizer import build_optimizer, rate_schedule
 from sgg_jax.training.step import build_step, initial_state
 
@@ -126,7 +127,7 @@ def test_a_batch_with_no_pair_is_finite_and_its_state_is_donated(tmp_path, one_d
     variables = initial_variables(model, store.spec, count_statistics([], store.vocabulary), 0)
     state, step = (
         one_device.replicate(initial_state(variables, settings)),
-        build_step(model, settings, one_device),
+        build_step(model, settings, one_device, supervised(settings, store["train"])),
     )
     items = [
         Item(i, example, candidate_pairs(example.scene)) for i, example in enumerate(store["train"])

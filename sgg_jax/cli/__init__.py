@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sgg_jax.cli import convert, evaluate, extract, import_checkpoint, predict, train
+from sgg_jax.cli import compare, convert, evaluate, extract, import_checkpoint, predict, train
 from sgg_jax.errors import SggError
 from sgg_jax.process import tune_process
 
@@ -16,6 +16,7 @@ _COMMANDS = {
     "train": train,
     "evaluate": evaluate,
     "predict": predict,
+    "compare": compare,
     "import-checkpoint": import_checkpoint,
 }
 

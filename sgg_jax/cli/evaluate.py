@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import sgg_jax
+from sgg_jax.cli.flags import ADJUSTMENT, seeds
 from sgg_jax.files import check_outputs, write_json
 from sgg_jax.settings import Baseline, EffectKind, Subtract, Task
 
@@ -15,10 +16,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _Scored = tuple["Evaluation", dict[str, object]]
-
-
-def seeds(text: str) -> list[int]:
-    return [int(word) for word in text.replace(",", " ").split()]
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
@@ -37,6 +34,8 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         add("--effect", choices=get_args(EffectKind), type=str.lower, help="default: the config's"),
         add("--effect-baseline", choices=get_args(Baseline), help="what replaces the features"),
         add("--effect-subtract", choices=get_args(Subtract), help="what the effect subtracts"),
+        add("--adjustment", **ADJUSTMENT),
+        add("--curve", action="store_const", const=True, help="also score every such strength"),
         add("--fusion", help="another fusion, or where your own has moved to"),
         add("--batch-size", type=int, help="images at a time, over all devices"),
         add("--seeds", type=seeds, metavar="0,1,2", help="one prediction each; adds oracle recall"),
@@ -74,6 +73,8 @@ def _score_run(flags: Namespace) -> _Scored:
     stores = filter(None, (run.config.data, flags.data))
     _check_outputs(flags, *(store_file(Path(store).expanduser()) for store in stores))
     effect = run.effect(flags.effect, flags.effect_baseline, flags.effect_subtract)
+    if flags.adjustment is not None:
+        run = run.adjusted(flags.adjustment, effect, flags.data)
     split = flags.split or "test"
     evaluation = run.evaluate(
         split,
@@ -84,6 +85,7 @@ def _score_run(flags: Namespace) -> _Scored:
         zero_shot=flags.zero_shot,
         batch_size=flags.batch_size,
         seeds=flags.seeds,
+        curve=bool(flags.curve),
         save_predictions=flags.save_predictions,
         save_uncertainty=flags.save_uncertainty,
     )
@@ -91,6 +93,7 @@ def _score_run(flags: Namespace) -> _Scored:
         "task": run.config.task,
         "split": split,
         "effect": effect.kind,
+        **({"adjustment": run.adjustment} if run.adjustment else {}),
         "step": run.step,
     }
 
@@ -109,13 +112,15 @@ def _score_file(flags: Namespace) -> _Scored:
 
 
 def _report(evaluation: "Evaluation", about: dict[str, object], flags: Namespace) -> None:
-    from sgg_jax.report.tables import metrics_table, oracle_table, predicates_table
+    from sgg_jax.report.tables import curve_table, metrics_table, oracle_table, predicates_table
 
     about |= {"predicates_per_pair": flags.vrd} if flags.vrd else {}
     print(", ".join(f"{key} {value}" for key, value in about.items()), end="")
     print(f": {evaluation.images:,} images\n{metrics_table(evaluation)}")
     if evaluation.oracle_recall:
         print(f"\n{oracle_table(evaluation)}")
+    if evaluation.adjustment_curve:
+        print(f"\n{curve_table(evaluation.adjustment_curve)}")
     if flags.per_predicate:
         print(f"\n{predicates_table(evaluation)}")
     if evaluation.images_without_triples:

@@ -8,7 +8,7 @@ from typing import get_args
 import msgspec
 
 import sgg_jax
-from sgg_jax.cli.evaluate import seeds
+from sgg_jax.cli.flags import ADJUSTMENT, seeds
 from sgg_jax.errors import SggError
 from sgg_jax.files import check_outputs, written_whole
 from sgg_jax.settings import EffectKind
@@ -23,6 +23,7 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--detector", help="own or owlvit; default: the run's own, if it has one")
     add("--max-detections", type=int, metavar="N", help="default: 80")
     add("--effect", choices=get_args(EffectKind), type=str.lower, help="default: the config's")
+    add("--adjustment", **ADJUSTMENT)
     add("--seeds", type=seeds, default=[0], metavar="0,1,2", help="with PUM, one reading each")
     add("--top-k", type=int, default=100, metavar="K", help="triples a photo; default: 100")
     add("--draw", type=int, default=10, metavar="K", help="triples a picture; 0 for no pictures")
@@ -40,8 +41,11 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     from sgg_jax.runs.photos import PICTURE_SUFFIX
 
     options = "boxes", "detector", "max_detections", "effect", "seeds", "top_k"
+    run = sgg_jax.load_run(flags.run)
+    if flags.adjustment is not None:
+        run = run.adjusted(flags.adjustment, flags.effect)
     graphs = sgg_jax.predict_photos(
-        sgg_jax.load_run(flags.run), flags.photos, **{key: getattr(flags, key) for key in options}
+        run, flags.photos, **{key: getattr(flags, key) for key in options}
     )
     names: set[str] = set()
     with written_whole(file) as scratch, scratch.open("wb") as lines:

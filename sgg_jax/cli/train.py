@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import sgg_jax
-
-_PREFIX = "--config."
+from sgg_jax.cli.flags import parse_with_config
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
@@ -26,20 +25,14 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         "Set any config key as --config.KEY=VALUE, such as --config.data=STORE, "
         "--config.task=sgcls, --config.steps=1000 or --config.model.fusion=mfb."
     )
-    keys = {
-        word.partition("=")[0].removeprefix(_PREFIX) for word in argv if word.startswith(_PREFIX)
-    }
-    for key in keys:
-        parser.add_argument(_PREFIX + key, dest=_PREFIX + key)
-    flags = vars(parser.parse_args(argv))
+    flags, changes = parse_with_config(parser, argv)
 
-    from sgg_jax.config import load_config, overridden, settings_from, split_config_name
+    from sgg_jax.config import load_config, overridden, run_name, settings_from
     from sgg_jax.devices import join_processes
 
-    config = overridden(load_config(flags["config"]), {key: flags[_PREFIX + key] for key in keys})
-    settings, (file, preset) = settings_from(config), split_config_name(flags["config"])
-    name = f"{file.stem}-{preset or 'paper'}-{settings.task}-{settings.seed}"
-    job = [flags[key] for key in ("coordinator", "processes", "process_id")]
-    devices = join_processes(*job) if flags["distributed"] or job != [None] * 3 else None
-    run = sgg_jax.train(config, flags["workdir"] or Path("runs", name), devices)
+    config = overridden(load_config(flags.config), changes)
+    name = run_name(flags.config, settings_from(config))
+    job = [flags.coordinator, flags.processes, flags.process_id]
+    devices = join_processes(*job) if flags.distributed or job != [None] * 3 else None
+    run = sgg_jax.train(config, flags.workdir or Path("runs", name), devices)
     print(f"{run.path} is ready, with the weights of step {run.step}")

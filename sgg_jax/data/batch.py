@@ -29,12 +29,13 @@ class Batch(NamedTuple):
     pair_mask: Bool[Array, " pairs"]
     subjects: Int[Array, " pairs"]  # rows of the object arrays
     objects: Int[Array, " pairs"]
-    predicates: Int[Array, " pairs"]
+    # The targets: one a pair, until the training step gives each predicate a weight.
+    predicates: Int[Array, " pairs"] | Float[Array, "pairs predicates"]
     union_index: Int[Array, " pairs"]  # rows of union_features
     union_features: Float[Array, "unions union_dim"]
 
     boxes_per_class: Float[Array, "objects classes 4"] | None  # where the boxes are detections
-    recall_shares: Float[Array, "pairs predicates"] | None  # in reinforcement
+    recall_shares: Float[Array, "pairs predicates"] | None  # where the loss needs every relation
 
 
 class Item(NamedTuple):

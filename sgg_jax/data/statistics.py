@@ -24,6 +24,7 @@ class Statistics:
     seen_triples: Int[np.ndarray, "triples 3"]  # subject class, predicate, object class
     # The share of the scenes with class a that also have b, or a second a.
     cooccurrence: Float[np.ndarray, "classes classes"]
+    predicate_counts: Int[np.ndarray, " predicates-1"]  # of all relations, overlapping or not
 
     def probabilities(
         self, smoothing: float = 0
@@ -48,7 +49,10 @@ class Statistics:
     def load(cls, path: Path) -> "Statistics":
         try:
             with np.load(path, allow_pickle=False) as arrays:
-                return cls(arrays["counts"], arrays["seen_triples"], arrays["cooccurrence"])
+                counts = arrays["counts"]
+                # Runs of formats 1 and 2 counted only the relations in the table.
+                totals = arrays.get("predicate_counts", counts.sum(axis=(0, 1))[1:])
+                return cls(counts, arrays["seen_triples"], arrays["cooccurrence"], totals)
         except (ValueError, KeyError, EOFError, BadZipFile, zlib.error):
             raise SggError(f"{path}: damaged or cut off") from None
 
@@ -81,9 +85,11 @@ def count_statistics(
     counts[..., 0] = 1
     seen = np.zeros(counts.shape, bool)
     having, together = np.zeros(classes, np.int32), np.zeros((classes, classes), np.int32)
+    totals = np.zeros(predicates, np.int64)
     for scene in scenes:
         subject, predicate, object_ = class_triples(scene.relations, scene.labels).T
         seen[subject, object_, predicate] = True
+        np.add.at(totals, predicate, 1)
         pairs = ordered_pairs(len(scene.boxes))
         # Unlike `np.add.at`, this counts an index once however often it repeats.
         having[scene.labels] += 1
@@ -99,4 +105,5 @@ def count_statistics(
             np.add.at(counts, (subject, object_, predicate), 1)
             np.add.at(counts, (*scene.labels[pairs].T, 0), 1)
     cooccurrence = (together / np.maximum(having, 1)[:, None]).astype(np.float32)
-    return Statistics(counts, np.argwhere(seen)[:, [0, 2, 1]].astype(np.int32), cooccurrence)
+    triples = np.argwhere(seen)[:, [0, 2, 1]].astype(np.int32)
+    return Statistics(counts, triples, cooccurrence, totals[1:])

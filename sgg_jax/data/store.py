@@ -135,6 +135,9 @@ class Split:
             file=self._files[index].decode(),
         )
 
+    def predicate_counts(self) -> Int[np.ndarray, " predicates"]:
+        return np.bincount(self._relations[:, 1] - 1, minlength=len(self.vocabulary.predicates))
+
     def scenes(self) -> Iterator[Scene]:
         return map(self.scene, range(len(self)))
 

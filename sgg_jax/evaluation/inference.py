@@ -14,10 +14,13 @@ from sgg_jax.data.packing import EMPTY, Shape, plan_batches
 from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene, union_count
+from sgg_jax.debiasing import BOUNDED_SCALE, rarity_weights
 from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.readings import Reading
 from sgg_jax.models.building import Variables
+from sgg_jax.models.causal import CausalModel
+from sgg_jax.models.interface import INTERNALS
 from sgg_jax.models.labelling import Objects, final_objects
 from sgg_jax.models.layers import with_rounded_kernels
 from sgg_jax.settings import Effect
@@ -50,11 +53,19 @@ class Predictor:
 
         self._predict = devices.map_shards(predict)
         self._predict_one = devices.first().map_shards(predict)
+        self._sown = jax.jit(lambda *inputs: model.apply(*inputs, mutable=INTERNALS)[1])
         self._round = jax.jit(partial(with_rounded_kernels, precision=model.settings.precision))
 
     def prepared(self, variables: Variables) -> Variables:
         """The variables on the devices, in the form that is quickest to read many times."""
         return self._round(self._devices.replicate(variables))
+
+    def adjustment_weights(
+        self, training_counts: Int[np.ndarray, " predicates"], strength: float
+    ) -> Float[np.ndarray, " predicates"]:
+        model = self._model
+        bounded = strength and isinstance(model, CausalModel) and model.fusion.is_bounded()
+        return rarity_weights(training_counts, strength) ** (BOUNDED_SCALE if bounded else 1)
 
     def read(
         self,
@@ -98,13 +109,22 @@ class Predictor:
         """One scene at a time and on one device, for scenes whose sizes are not known ahead."""
         shared = self._devices.first().replicate((variables, np.array(seeds, np.uint32)))
         for example in examples:
-            # Rounded up, so that scenes of many sizes share a few compilations.
-            objects = -(-max(len(example.scene.boxes), 1) // 16) * 16
-            pairs, unions = union_count(objects, True), union_count(objects, self._spec.directed)
-            shards = [[_item(0, example)]]
-            batch = pack(shards, Shape(1, objects, pairs, unions), self._spec, self._model.classes)
+            shards, batch = self._alone(example)
             [(_, readings)] = self._unpacked(shards, self._predict_one(shared, batch))
             yield example.scene, readings
+
+    def internals(self, variables: Variables, example: Example) -> dict[str, np.ndarray]:
+        """What the model sows for each pair."""
+        [[item]], batch = self._alone(example)
+        sown = self._sown(variables, jax.tree.map(itemgetter(0), batch)).get(INTERNALS, {})
+        return {name: np.asarray(rows)[: len(item.pairs.boxes)] for name, [rows] in sown.items()}
+
+    def _alone(self, example: Example) -> tuple[list[list[Item]], Batch]:
+        # Rounded up, so that scenes of many sizes share a few compilations.
+        objects = -(-max(len(example.scene.boxes), 1) // 16) * 16
+        pairs, unions = union_count(objects, True), union_count(objects, self._spec.directed)
+        shards, shape = [[_item(0, example)]], Shape(1, objects, pairs, unions)
+        return shards, pack(shards, shape, self._spec, self._model.classes)
 
     def _images_that_fit(self, object_counts: Int[np.ndarray, " scenes"]) -> int:
         pairs = max(union_count(object_counts, directed=True).mean(), 1)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -11,15 +11,17 @@ from jaxtyping import Bool, Float, Int
 from sgg_jax.data.scenes import Scene
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.matching import Matches, Protocol, match
+from sgg_jax.evaluation.matching import Matches, Protocol, Rank, match
 from sgg_jax.evaluation.objects import ObjectTotals
+from sgg_jax.evaluation.outcomes import Outcomes
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
 KS = (20, 50, 100)
 _ORDER = (
     "R", "ngR", "mR", "ngmR", "mR_pooled", "zR", "ngzR", "A", "predicate", "phrase", "relationship",
 )  # fmt: skip
-_TRIPLES_PER_BATCH = 50_000
+BY_PREDICATE = "mR", "ngmR", "mR_pooled"
+TRIPLES_PER_BATCH = 50_000
 Prediction = TypeVar("Prediction")
 
 
@@ -38,6 +40,8 @@ class Evaluation:
     images: int  # those with a true relation; no others count
     images_without_triples: int  # which score zero
     objects: dict[str, float] | None = None  # "accuracy" in SGCls, and "mAP@0.5" in SGDet
+    adjustment_curve: list[dict[str, float]] | None = None  # each point has its "strength"
+    outcomes: Outcomes | None = field(default=None, repr=False)
     # The rest is present when seeds are given. `metrics` and `per_predicate` are then means.
     seeds: list[int] | None = None
     std: dict[str, float] | None = None
@@ -81,32 +85,64 @@ def batches(
             scenes.append(scene)
             graphs.append(graph)
             size += len(graph_of(graph).triples) + len(scene.relations)
-        if size >= _TRIPLES_PER_BATCH:
+        if size >= TRIPLES_PER_BATCH:
             yield scenes, graphs
             scenes, graphs, size = [], [], 0
     if scenes:
         yield scenes, graphs
 
 
+class Terms(NamedTuple):
+    """A metric is the mean over its columns of each one's weighted mean of hits."""
+
+    image: Int[np.ndarray, " relations"]
+    column: Int[np.ndarray, " relations"]
+    weight: Float[np.ndarray, " relations"]
+    hits: Bool[np.ndarray, "relations ks"]
+
+
+def recall_terms(
+    found: Matches, protocol: Protocol, unseen: Bool[np.ndarray, " relations"]
+) -> dict[str, Terms]:
+    """By the metric's name. Those in BY_PREDICATE have a column a predicate, and the rest one."""
+    image, predicate = found.image, found.classes[:, 1] - 1
+    overall, terms = np.zeros_like(image), {}
+
+    def within_images(rank: Rank, column: np.ndarray, kept: Any = slice(None)) -> Terms:
+        keys = image[kept] * (column.max(initial=0) + 1) + column[kept]
+        _, key, size = np.unique(keys, return_inverse=True, return_counts=True)
+        return Terms(image[kept], column[kept], 1 / size[key], rank[kept, None] < KS)
+
+    def pooled(rank: Rank, column: np.ndarray = overall) -> Terms:
+        return Terms(image, column, np.ones(len(image)), rank[:, None] < KS)
+
+    for prefix, rank in (("", found.constrained), ("ng", found.unconstrained)):
+        terms[f"{prefix}R"] = within_images(rank, overall)
+        terms[f"{prefix}mR"] = within_images(rank, predicate)
+        terms[f"{prefix}zR"] = within_images(rank, overall, unseen)
+    terms["mR_pooled"] = pooled(found.constrained, predicate)
+    if protocol.task != "sgdet":
+        terms["A"] = pooled(found.annotated)
+    if protocol.vrd:
+        terms |= {"relationship": pooled(found.constrained), "phrase": pooled(found.phrase)}
+    if protocol.vrd and protocol.task == "predcls":
+        terms["predicate"] = terms["A"]
+    return terms
+
+
+def harmonic_mean(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return 2 * a * b / np.maximum(a + b, 1e-12)
+
+
 class _Mean:
-    """Means of recall at each K, one for each column, over groups of relations."""
+    """Means of recall at each K, one for each column."""
 
     def __init__(self, columns: int) -> None:
         self.sums, self.counts = np.zeros((columns, len(KS))), np.zeros(columns, np.int64)
 
-    def add(
-        self,
-        hits: Bool[np.ndarray, "relations ks"],
-        group: Int[np.ndarray, " relations"],
-        column: Int[np.ndarray, " relations"],
-    ) -> None:
-        """The relations that share a group and a column give that column one recall."""
-        columns = len(self.counts)
-        keys, key, size = np.unique(
-            group * columns + column, return_inverse=True, return_counts=True
-        )
-        np.add.at(self.sums, column, hits / size[key, None])
-        self.counts += np.bincount(keys % columns, minlength=columns)
+    def add(self, terms: Terms) -> None:
+        np.add.at(self.sums, terms.column, terms.hits * terms.weight[:, None])
+        self.counts += np.bincount(terms.column, terms.weight, len(self.counts)).round().astype(int)
 
     def percent(self) -> Float[np.ndarray, "columns ks"]:
         """A column with no relation has zero."""
@@ -119,29 +155,19 @@ class Totals:
     ) -> None:
         self._predicates, self._protocol, self._zero_shot = predicates, protocol, zero_shot
         self._means = defaultdict(
-            lambda: _Mean(1), {name: _Mean(len(predicates)) for name in ("mR", "ngmR", "mR_pooled")}
+            lambda: _Mean(1), {name: _Mean(len(predicates)) for name in BY_PREDICATE}
         )
         self._without_triples = 0
 
+    def unseen(self, found: Matches) -> Bool[np.ndarray, " relations"]:
+        if self._zero_shot is None:
+            return np.zeros(len(found.image), bool)
+        return self._zero_shot.holds(found.classes)
+
     def add(self, graphs: Sequence[Graph], found: Matches) -> None:
         self._without_triples += sum(len(graph.triples) == 0 for graph in graphs)
-        image, predicate = found.image, found.classes[:, 1] - 1
-        relation, overall = np.arange(len(image)), np.zeros_like(image)
-        unseen = overall > 0 if self._zero_shot is None else self._zero_shot.holds(found.classes)
-
-        for prefix, rank in (("", found.constrained), ("ng", found.unconstrained)):
-            hits = rank[:, None] < KS
-            self._means[f"{prefix}R"].add(hits, image, overall)
-            self._means[f"{prefix}mR"].add(hits, image, predicate)
-            self._means[f"{prefix}zR"].add(hits[unseen], image[unseen], overall[unseen])
-        self._means["mR_pooled"].add(found.constrained[:, None] < KS, relation, predicate)
-        pooled = {"A": found.annotated} if self._protocol.task != "sgdet" else {}
-        if self._protocol.vrd:
-            pooled |= {"relationship": found.constrained, "phrase": found.phrase}
-        if self._protocol.vrd and self._protocol.task == "predcls":
-            pooled["predicate"] = found.annotated
-        for name, rank in pooled.items():
-            self._means[name].add(rank[:, None] < KS, relation, overall)
+        for name, terms in recall_terms(found, self._protocol, self.unseen(found)).items():
+            self._means[name].add(terms)
 
     def combine(self, summed: Callable[[np.ndarray], np.ndarray]) -> None:
         self._without_triples = int(summed(np.array(self._without_triples)))
@@ -157,7 +183,7 @@ class Totals:
             for name in _ORDER
             if self._means[name].counts.any()
         }
-        values["F"] = 2 * values["R"] * values["mR"] / np.maximum(values["R"] + values["mR"], 1e-12)
+        values["F"] = harmonic_mean(values["R"], values["mR"])
         metrics = {key: v for name, row in values.items() for key, v in _by_k(name, row).items()}
         rows = zip(
             self._means["mR_pooled"].counts.tolist(), self._means["mR"].percent(), strict=True

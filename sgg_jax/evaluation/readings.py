@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 
 from sgg_jax.data.scenes import ImageId, ordered_pairs, scene_seed
 from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.debiasing import adjusted_scores
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.metrics import KS
 
@@ -28,6 +29,9 @@ class Reading(NamedTuple):
         pair_scores = self.object_scores[ordered_pairs(len(self.labels))].prod(axis=1)
         return pair_scores[:, None] * self.predicate_scores[:, 1:]
 
+    def adjusted(self, weights: Float[np.ndarray, " predicates-1"]) -> "Reading":
+        return self._replace(predicate_scores=adjusted_scores(self.predicate_scores, weights))
+
 
 def for_each_seed(readings: list[Reading], seeds: Sequence[int]) -> list[Reading]:
     """A deterministic model's one reading stands for every seed."""
@@ -37,6 +41,8 @@ def for_each_seed(readings: list[Reading], seeds: Sequence[int]) -> list[Reading
 def to_graph(reading: Reading, depth: int = max(KS), per_pair: int = 1) -> Graph:
     """Keeps each pair's best predicates and the `depth` best triples: all that a metric reads."""
     scores = reading.triple_scores
+    if not depth and per_pair == 1:
+        return _graph(reading, scores, np.arange(len(scores)), scores.argmax(axis=1))
     rest = np.append(scores, np.float32("inf"))  # the cut where `depth` is 0
     cut = max(scores.size - depth, 0)
     kept = scores >= np.partition(rest, cut)[cut]

@@ -12,6 +12,7 @@ from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.matching import UNMATCHED, Matches, Protocol, match
 from sgg_jax.evaluation.metrics import KS, Evaluation, PredicateRecall, Totals, batches
 from sgg_jax.evaluation.objects import ObjectTotals
+from sgg_jax.evaluation.outcomes import Outcomes
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
 _CUTS = (*KS, UNMATCHED)
@@ -46,6 +47,7 @@ def evaluate_samples(
     predicates: Sequence[str],
     protocol: Protocol,
     zero_shot: ZeroShot | None = None,
+    outcomes: bool = False,
 ) -> Evaluation:
     totals = [Totals(predicates, protocol, zero_shot) for _ in seeds]
     objects = ObjectTotals(protocol.task)
@@ -54,13 +56,15 @@ def evaluate_samples(
     def matched(scenes: Sequence[Scene], graphs: Sequence[Graph]) -> Matches:
         return match(scenes, graphs, UNMATCHED, protocol)
 
-    distinct = 1
+    distinct, kept = 1, []
     for scenes, samples in batches(predicted, lambda one: one.graphs[0], objects):
         by_seed = list(zip(*(one.graphs for one in samples), strict=True))
         found, distinct = [matched(scenes, graphs) for graphs in by_seed], len(by_seed)
         for total, graphs, matches in zip(totals, by_seed, found, strict=False):
             total.add(graphs, matches)
         oracle.add(found)
+        if outcomes:
+            kept.append(Outcomes.of_batch(scenes, by_seed[0], found, totals[0].unseen(found[0])))
         if draws := list(zip(*(one.draws for one in samples), strict=True)):
             drawn.add([matched(scenes, graphs) for graphs in draws])
 
@@ -71,6 +75,7 @@ def evaluate_samples(
     return replace(
         result,
         objects=objects.result(),
+        outcomes=Outcomes.joined(kept) if outcomes else None,
         seeds=list(seeds),
         oracle_recall=uncut,
         oracle_recall_at={f"oR@{k}": row for k, row in zip(KS, cut, strict=True)},

@@ -6,6 +6,7 @@ bins of its range, which let that branch give any response to it.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -16,6 +17,32 @@ from sgg_jax.data.scenes import Features, FeatureSpec, Scene, offsets, ordered_p
 _PAIRS_PER_CHUNK = 1 << 14
 _BIN_CENTRES = np.linspace(-1, 1, 5, dtype=np.float32)
 SPEC = FeatureSpec("layout", 1, roi_dim=60, union_dim=120, directed=True, detector_logits=False)
+
+
+class Mirror(NamedTuple):
+    """Turns features into those of the mirrored scene, by moving and negating columns."""
+
+    columns: Int[np.ndarray, " width"]
+    signs: Int[np.ndarray, " width"]
+
+    @classmethod
+    def of(cls, measurements: int, negated: dict[int, int]) -> "Mirror":
+        """`negated` has, for each measurement that changes, the one whose negative it becomes."""
+        source = np.array([negated.get(index, index) for index in range(measurements)])
+        changes = np.isin(np.arange(measurements), list(negated))
+        block = np.arange(1 + len(_BIN_CENTRES))[:, None]  # the value, and then each bin
+        columns = np.where(changes, -block % len(block), block) * measurements + source
+        return cls(columns.ravel(), np.where(changes & (block == 0), -1, 1).ravel())
+
+    def apply(self, features: Any) -> Any:
+        """To the last columns, which is where other extractors put layout features."""
+        others = features.shape[1] - len(self.columns)
+        signs = np.r_[np.ones(others), self.signs].astype(features.dtype)
+        return features[:, np.r_[:others, others + self.columns]] * signs
+
+
+BOX_MIRROR = Mirror.of(10, {0: 2, 2: 0, 4: 4})
+PAIR_MIRROR = Mirror.of(20, {0: 0, 2: 2, 4: 6, 6: 4, 18: 18})
 
 
 def extract(scenes: Sequence[Scene]) -> Features:

@@ -20,6 +20,7 @@ from sgg_jax.models.causal import CausalModel
 from sgg_jax.models.encoders.registry import ENCODERS
 from sgg_jax.models.frequency import FrequencyModel
 from sgg_jax.models.fusions import bind_fusion
+from sgg_jax.models.mlp_head import MlpHead
 from sgg_jax.models.plain import PlainModel
 from sgg_jax.models.weights import RULES, Sources, WordVectors
 from sgg_jax.settings import Settings
@@ -36,8 +37,9 @@ def build_model(settings: Settings, vocabulary: Vocabulary) -> nn.Module:
     encoder = ENCODERS[model.encoder](*sizes)
     if model.head == "causal":
         return CausalModel(encoder, settings.pum, bind_fusion(model))
-    assert encoder.own_head is not None
-    return PlainModel(encoder, settings.pum, encoder.own_head(*sizes))
+    head = MlpHead if model.head == "mlp" else encoder.own_head
+    assert head is not None
+    return PlainModel(encoder, settings.pum, head(*sizes))
 
 
 def with_label_embeddings(settings: Settings, spec: FeatureSpec) -> Settings:

@@ -14,13 +14,13 @@ from sgg_jax.models.classifier import (
     Logits,
     RelationModel,
     Seeds,
-    cross_entropy,
+    mean_cross_entropy,
     without_effect,
 )
 from sgg_jax.models.frequency import FrequencyTable
 from sgg_jax.models.fusions import BoundFusion
 from sgg_jax.models.geometry import pair_geometry
-from sgg_jax.models.interface import ObjectContext, Outputs
+from sgg_jax.models.interface import INTERNALS, ObjectContext, Outputs
 from sgg_jax.models.layers import Dense, RunningAverage
 from sgg_jax.settings import NO_EFFECT, Effect, ModelSettings
 
@@ -78,21 +78,24 @@ class CausalModel(RelationModel):
         z = self.frequency(objects.labels, batch)
         visual = self.visual_logits(batch.union_features, rows=[batch.union_index])
 
-        layers, predict = [self.context_logits], partial(self._fuse, visual)
+        layers, seen = [self.context_logits], visual
         if self.fusion.inputs == 4:
             layers.append(self.gate_logits)
         if self.fusion.inputs == 2:
             layers.append(self.merge_context)
-            wide = self.merge_visual(batch.union_features, rows=[batch.union_index])
-            predict = partial(self._fuse, wide)
+            seen = self.merge_visual(batch.union_features, rows=[batch.union_index])
+        predict = partial(self._fuse, seen)
 
         if encoded.counterfactual is None:
             decide = without_effect(lambda x: predict(x, z))
         else:
             versions.append(self._pair_features(encoded.counterfactual, average_geometry, batch))
-            priors = (self._soft_prior(seen, batch) for seen in (objects, encoded.counterfactual))
+            priors = (self._soft_prior(view, batch) for view in (objects, encoded.counterfactual))
             decide = _with_effect(effect, predict, *priors)
         outputs, terms = self.classify(encoded, versions, layers, decide, batch, train, seeds)
+        if self.is_mutable_collection(INTERNALS):
+            shares = fusion.contributions(lambda x, v, z: self._fuse(v, x, z), terms, seen, z)
+            self.sow(INTERNALS, "contributions", shares)
         if not train:
             return outputs
 
@@ -101,7 +104,7 @@ class CausalModel(RelationModel):
             branches |= {"visual": visual, "frequency": z}
         losses = {
             f"auxiliary_{name}": self.settings.auxiliary_weight
-            * cross_entropy(logits, batch.predicates, batch.pair_mask)
+            * mean_cross_entropy(logits, batch.predicates, batch.pair_mask)
             for name, logits in branches.items()
         }
         return outputs._replace(losses={**outputs.losses, **losses})

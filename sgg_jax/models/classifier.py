@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, UInt32
 
 from sgg_jax import devices, pum
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.interface import Encoded, Encoder, Outputs
+from sgg_jax.losses import Targets, cross_entropy
+from sgg_jax.models.interface import INTERNALS, Encoded, Encoder, Outputs
 from sgg_jax.models.layers import Dense
 from sgg_jax.models.rows import pair_keys
 from sgg_jax.settings import PAPER_ENTROPY_FLOOR, ModelSettings, PumSettings
@@ -25,12 +25,11 @@ Decide = Callable[[Sequence[Float[Array, "pairs outputs"]]], tuple[Logits, Logit
 _PROJECT_ABOVE, _MOST_PROJECTED = 4, 256
 
 
-def cross_entropy(
-    logits: Float[Array, "rows classes"], targets: Int[Array, " rows"], mask: Bool[Array, " rows"]
+def mean_cross_entropy(
+    logits: Float[Array, "rows classes"], targets: Targets, mask: Bool[Array, " rows"]
 ) -> Float[Array, ""]:
     """This device's share of the mean over the global batch."""
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-    return devices.share_of_mean(losses, mask)
+    return devices.share_of_mean(cross_entropy(logits, targets), mask)
 
 
 def without_effect(logits_of: Callable[[Float[Array, "pairs outputs"]], Logits]) -> Decide:
@@ -118,6 +117,8 @@ class RelationModel(nn.Module):
         projected = [project(mean) for mean in means]
         logits, scores = decide(projected)
         entropy = pum.entropy(gaussians[0]) if gaussians else None
+        if gaussians:
+            self.sow(INTERNALS, "log_variance", gaussians[0].log_variance)
         outputs = Outputs(logits, scores[None], encoded.factual.logits, entropy)
 
         if train:
@@ -125,9 +126,9 @@ class RelationModel(nn.Module):
             if gaussians:
                 losses["predicate"] = self._uncertain_loss(gaussians[0], project, decide, batch)
             else:
-                losses["predicate"] = cross_entropy(logits, batch.predicates, batch.pair_mask)
+                losses["predicate"] = mean_cross_entropy(logits, batch.predicates, batch.pair_mask)
             if outputs.object_logits is not None:
-                losses["object"] = cross_entropy(
+                losses["object"] = mean_cross_entropy(
                     outputs.object_logits, batch.labels, batch.object_mask
                 )
             return outputs._replace(losses=losses), projected[0]

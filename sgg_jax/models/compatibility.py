@@ -7,6 +7,7 @@ from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.errors import SggError
 from sgg_jax.models.encoders.registry import ENCODERS
 from sgg_jax.models.fusions import bind_fusion
+from sgg_jax.models.mlp_head import MlpHead
 from sgg_jax.settings import Effect, Settings, flattened
 
 _log = logging.getLogger(__name__)
@@ -20,6 +21,9 @@ _READ_BY_FREQ = (
     "model.head",
     "model.count_pairs",
     "model.count_smoothing",
+    "adjustment.enabled",
+    "adjustment.strength",
+    "adjustment.metric",
 )
 _READ_BY_EVERY_MODEL = {"encoder", "head", "hidden_dim", "precision"}
 _READ_BY_CAUSAL = {"fusion", "pair_dim", "count_pairs", "count_smoothing", "auxiliary_weight"}
@@ -36,6 +40,15 @@ def check_settings(settings: Settings) -> None:
     for key, reason in ignored_settings(settings):
         if values[key] != defaults[key]:
             raise SggError(f"{key} = {values[key]!r} would be ignored: {reason}")
+    if settings.adjustment.is_chosen() and settings.validation.effect not in (
+        None,
+        settings.effect,
+    ):
+        raise SggError(
+            f"the adjustment would be chosen under validation.effect = "
+            f"{settings.validation.effect!r} and used under effect = {settings.effect!r}; "
+            "make them equal"
+        )
 
 
 def ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
@@ -51,6 +64,10 @@ def ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
     model, optimizer = settings.model, settings.optimizer
     if settings.task != "sgdet":
         yield "photos", "only SGDet reads photos"
+    if not settings.adjustment.enabled:
+        yield from unread("adjustment", section("adjustment"), "adjustment.enabled is false")
+    if settings.adjustment.strength is not None:
+        yield "adjustment.metric", "adjustment.strength is given"
     if model.head == "frequency":
         reason = "FREQ is a table of counts, with no network, training or effect"
         yield from ((key, reason) for key in keys if key not in _READ_BY_FREQ)
@@ -86,9 +103,13 @@ def _read_by(settings: Settings) -> set[str]:
     read = _READ_BY_EVERY_MODEL | encoder.reads(model, given_labels)
     if "head_dim" in read and model.head_dim is None and model.hidden_dim % model.heads:
         raise SggError("model.heads must divide model.hidden_dim, unless model.head_dim is set")
+    if model.head != "own" and encoder.joined_by is None:
+        raise SggError(
+            f"{model.encoder} gives no object context, which the {model.head} head needs"
+        )
+    if model.head == "mlp":
+        return read | MlpHead.reads(model, given_labels)
     if model.head == "causal":
-        if encoder.joined_by is None:
-            raise SggError(f"{model.encoder} gives no object context, which the causal head needs")
         return (
             read | _READ_BY_CAUSAL | _MERGE_SETTINGS.difference(bind_fusion(model).unused_settings)
         )

@@ -1,6 +1,7 @@
 """Finds the fusion function that a config names, and what it needs from the model."""
 
 import inspect
+import itertools
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,6 +22,11 @@ class BoundFusion:
     function: Fusion
     inputs: int  # 2, 3 or 4, as `sgg_jax.fusion` explains
     unused_settings: tuple[str, ...]
+
+    def is_bounded(self) -> bool:
+        """Whether its logits stay small however sure the branches are, as a sigmoid's do."""
+        corners = jnp.array(list(itertools.product((-1e3, 1e3), repeat=self.inputs)))
+        return self.inputs > 2 and bool(jnp.abs(self.function(*corners.T[:, None])).max() <= 3)
 
 
 def bind_fusion(settings: ModelSettings) -> BoundFusion:

@@ -1,10 +1,10 @@
 """What passes between a context encoder, a pair head, the trainer and the evaluator."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Mapping
 from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
+from flax.core import FrozenDict
 from jaxtyping import Array, Float, Int
 
 from sgg_jax.data.batch import Batch
@@ -12,7 +12,8 @@ from sgg_jax.settings import Effect, ModelSettings
 
 # This device's share of each loss. The shares of all devices add up to the loss.
 Losses = Mapping[str, Float[Array, ""]]
-NO_LOSSES: Losses = MappingProxyType({})
+NO_LOSSES: Losses = FrozenDict()
+INTERNALS = "intermediates"  # the collection of what is computed only to be looked at
 
 
 class ObjectContext(NamedTuple):
@@ -32,10 +33,11 @@ class Encoded(NamedTuple):
 
 
 class PairFeatures(NamedTuple):
-    """The logits are an affine map of `features`, plus `offset`."""
+    """The logits are an affine map of `features`, plus `offset`, and then `finish`."""
 
     features: Float[Array, "pairs *nodes width"]
     offset: Float[Array, "#pairs #predicates"] | float = 0.0
+    finish: Callable[[Array], Array] = lambda logits: logits
 
 
 class Outputs(NamedTuple):
@@ -65,7 +67,7 @@ class PairHead(Part):
     # The setting that decides the features' width, and its published value.
     width_setting: ClassVar[tuple[str, int]] = ("pair_dim", 4096)
 
-    def __call__(self, encoded: Encoded, batch: Batch) -> PairFeatures:
+    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
         raise NotImplementedError
 
     @nn.nowrap

@@ -1,4 +1,4 @@
-"""An encoder with the pair head that it was published with."""
+"""An encoder with a pair head that has no branches: its published one, or the MLP."""
 
 import flax.linen as nn
 
@@ -35,6 +35,6 @@ class PlainModel(RelationModel):
         seeds: Seeds | None = None,
     ) -> Outputs:
         encoded = self.encoder(batch, train, effect)
-        features, offset = self.head(encoded, batch)
-        decide = without_effect(lambda logits: logits + offset)
+        features, offset, finish = self.head(encoded, batch, train)
+        decide = without_effect(lambda logits: finish(logits + offset))
         return self.classify(encoded, [features], [self.logits], decide, batch, train, seeds)[0]

@@ -13,27 +13,28 @@ from PIL import Image
 
 from sgg_jax.boxes import area, iou
 from sgg_jax.data.photos import read_photo
+from sgg_jax.report.style import coloured, shortened
 
-# Dark enough for white text, and far apart.
-_COLOURS = (
-    "#1f77b4", "#d62728", "#2b8a3e", "#e8590c", "#7048e8", "#c2255c", "#0b7285", "#8c564b",
-    "#7a7a00", "#1a237e", "#a61e9e", "#495057", "#5c940d", "#000000",
-)  # fmt: skip
 _SAME_PLACE = 0.5  # an IoU
 _PHOTO_INCHES, _GRAPH_INCHES, _ROW_INCHES, _DPI = 6.0, 6.0, 0.5, 110
-_LONGEST_NAME = 22
 Triple = tuple[int, str, int]  # with the text to show for its predicate
 
 
 def draw_graph(graph: Mapping[str, Any], triples: int = 10) -> Figure:
-    """Draws the best `triples` of one result of `predict_photos`, less any that repeat a better
-    one's two places. With several readings, an edge lists each predicate that they gave it."""
+    """Draws the best `triples` of a prediction, less any that repeat a better one's two places.
+
+    Without a `file`, the boxes lie on a blank. With several readings, an edge lists each predicate
+    that they gave it.
+    """
     shown = _distinct(graph, triples)
     names = _numbered(graph["labels"], [box for s, _, o in shown for box in (s, o)])
     names = names or _numbered(graph["labels"], range(min(len(graph["labels"]), triples)))
-    colours = {box: _COLOURS[index % len(_COLOURS)] for index, box in enumerate(names)}
+    colours = coloured(names)
 
-    photo = read_photo(Path(graph["file"]))
+    if "file" not in graph:
+        corner = np.reshape(graph["boxes"], (-1, 4))[:, 2:].max(axis=0, initial=1) * 1.05
+        graph = {"width": corner[0], "height": corner[1], **graph}
+    photo = read_photo(Path(graph["file"])) if "file" in graph else _blank(graph)
     photo_size = _PHOTO_INCHES * np.array(photo.size) / max(photo.size)
     photo.thumbnail(tuple(np.ceil(2 * _DPI * photo_size)), Image.Resampling.BILINEAR)
     width, height = photo_size[0] + _GRAPH_INCHES, max(photo_size[1], _ROW_INCHES * len(shown), 1)
@@ -41,6 +42,11 @@ def draw_graph(graph: Mapping[str, Any], triples: int = 10) -> Figure:
     _draw_boxes(figure.add_axes((0, 0, split, 1)), photo, graph, names, colours)
     _draw_triples(figure.add_axes((split, 0, 1 - split, 1)), shown, names, colours)
     return figure
+
+
+def _blank(graph: Mapping[str, Any]) -> Image.Image:
+    size = np.array([graph["width"], graph["height"]])
+    return Image.new("RGB", tuple(np.ceil(500 * size / size.max()).astype(int)), "#f1f3f5")
 
 
 def _distinct(graph: Mapping[str, Any], most: int) -> list[Triple]:
@@ -65,7 +71,7 @@ def _numbered(labels: Sequence[str], boxes: Sequence[int]) -> dict[int, str]:
     for box in distinct:
         label = labels[box]
         seen[label] += 1
-        short = label if len(label) <= _LONGEST_NAME else f"{label[: _LONGEST_NAME - 1]}…"
+        short = shortened(label)
         names[box] = f"{short} {seen[label]}" if totals[label] > 1 else short
     return names
 

@@ -1,11 +1,11 @@
 """Plain-text tables for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sgg_jax.evaluation.metrics import KS, Evaluation
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
+def aligned(rows: Sequence[Sequence[str]]) -> str:
     """The first column to the left, and the others to the right."""
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
@@ -23,7 +23,7 @@ def metrics_table(evaluation: Evaluation) -> str:
     names = dict.fromkeys(key.partition("@")[0] for key in evaluation.metrics)
     rows = [[name, *(cell(f"{name}@{k}") for k in KS)] for name in names]
     objects = (f"\nobjects: {key} {value:.2f}" for key, value in (evaluation.objects or {}).items())
-    return _aligned([["metric", *(f"@{k}" for k in KS)], *rows]) + "".join(objects)
+    return aligned([["metric", *(f"@{k}" for k in KS)], *rows]) + "".join(objects)
 
 
 def oracle_table(evaluation: Evaluation) -> str:
@@ -35,7 +35,7 @@ def oracle_table(evaluation: Evaluation) -> str:
     }
     shown = {name: values for name, values in columns.items() if values}
     by_count = enumerate(zip(*shown.values(), strict=True), 1)
-    return _aligned([["M", *shown], *([str(m), *(f"{x:.2f}" for x in row)] for m, row in by_count)])
+    return aligned([["M", *shown], *([str(m), *(f"{x:.2f}" for x in row)] for m, row in by_count)])
 
 
 def predicates_table(evaluation: Evaluation) -> str:
@@ -45,4 +45,10 @@ def predicates_table(evaluation: Evaluation) -> str:
         [name, str(row.relations), *(f"{value:.2f}" for value in row.recall.values())]
         for name, row in ranked
     ]
-    return _aligned([["predicate", "relations", *(f"R@{k}" for k in KS)], *rows])
+    return aligned([["predicate", "relations", *(f"R@{k}" for k in KS)], *rows])
+
+
+def curve_table(curve: Sequence[Mapping[str, float]]) -> str:
+    """Recall at each strength of logit adjustment."""
+    keys = ["strength", *(f"{name}@{k}" for k in KS[1:] for name in ("R", "mR", "F"))]
+    return aligned([keys, *([f"{point[key]:.2f}" for key in keys] for point in curve)])

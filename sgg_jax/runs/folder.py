@@ -15,7 +15,8 @@ from sgg_jax.features.loading import RUN_FILE
 from sgg_jax.files import read_json, write_json, written_whole
 from sgg_jax.settings import Settings, flattened
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+IMPORTED = "imported"  # in place of the fingerprint of a store
 
 
 class _Versioned(msgspec.Struct, frozen=True):
@@ -46,6 +47,9 @@ class RunFolder:
                 f"({FORMAT_VERSION}); upgrade sgg-jax"
             )
         return read_json(self._record, RunRecord)
+
+    def has_checkpoint(self) -> bool:
+        return any(path.name.isdigit() for path in self.checkpoints.glob("*"))
 
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(self._vocabulary)

@@ -13,7 +13,7 @@ from sgg_jax.features.weights import Weights, read_checkpoint
 from sgg_jax.models.compatibility import check_settings
 from sgg_jax.models.importing.predictor import import_predictor
 from sgg_jax.runs.checkpoints import Checkpoints
-from sgg_jax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
+from sgg_jax.runs.folder import FORMAT_VERSION, IMPORTED, RunFolder, RunRecord
 from sgg_jax.runs.run import Run, load_run
 from sgg_jax.settings import Precision, Task
 
@@ -52,7 +52,7 @@ def import_checkpoint(
         network = checked_network(Weights.of("relation-heads", rest, precision, classes.objects))
     effect = "tde" if imported.settings.model.head == "causal" else "none"
     settings = msgspec.structs.replace(imported.settings, effect=effect)
-    with folder.claimed(RunRecord(FORMAT_VERSION, settings, network.spec, "imported")):
+    with folder.claimed(RunRecord(FORMAT_VERSION, settings, network.spec, IMPORTED)):
         folder.save_classes(classes, count_statistics([], classes))
         folder.save_extractor(network.weights.to_bytes())
         with Checkpoints(folder.checkpoints) as checkpoints:

@@ -13,7 +13,7 @@ from sgg_jax.data.photos import SUFFIXES, displayed_size, read_photo
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Scene, pair_rows
 from sgg_jax.errors import SggError
-from sgg_jax.evaluation.readings import Reading, for_each_seed, to_graph
+from sgg_jax.evaluation.readings import Reading, to_graph
 from sgg_jax.features.extractors import View
 from sgg_jax.runs.run import Run, checked_seeds
 from sgg_jax.settings import Effect
@@ -44,7 +44,8 @@ def predict_photos(
         raise SggError("several seeds would be ignored: without PUM, a photo has one reading")
     if top_k < 1:
         raise SggError("--top-k must be at least 1")
-    predictor, paths = run.predictor(effect), _listed(photos)
+    run.predictor(effect)  # refuses a wrong effect before a detector is loaded
+    paths = _listed(photos)
     scenes = [_blank(path, name) for path, name in zip(paths, _names(paths), strict=True)]
     extractor, finder = run.extractor, None
     if boxes is None:
@@ -68,8 +69,8 @@ def predict_photos(
 
     examples = prefetched(example, scenes, extractor.threads)
     return (
-        _record(scene, for_each_seed(readings, chosen), run, top_k)
-        for scene, readings in predictor.read_each(run.variables, examples, chosen)
+        _record(scene, readings, run, top_k)
+        for scene, readings in run.read_each(examples, effect, chosen)
     )
 
 

@@ -1,22 +1,25 @@
 """A trained model, loaded from its run folder."""
 
+import copy
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import flax.linen as nn
 import msgspec
+import numpy as np
+from jaxtyping import Float, Int
 
 from sgg_jax import references
 from sgg_jax.data.dataset import SceneRecord, parse_record
 from sgg_jax.data.detections import DetectionsRecord
 from sgg_jax.data.photos import photos_in, scene_photo
-from sgg_jax.data.scenes import Example, FeatureSpec
+from sgg_jax.data.scenes import Example, FeatureSpec, Scene
 from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.store import Store
@@ -24,6 +27,7 @@ from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, located
+from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.readings import Reading, for_each_seed, to_graph, uncertainty_record
@@ -39,7 +43,7 @@ from sgg_jax.models.compatibility import check_effect
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.folder import RunFolder
-from sgg_jax.settings import Effect, Settings, checked
+from sgg_jax.settings import AdjustmentSettings, Effect, Settings, checked
 
 SceneInput = Example | Mapping[str, Any]
 MAX_SEEDS = 100
@@ -67,6 +71,7 @@ class Run:
     model: nn.Module = field(repr=False)
     params: dict[str, Any] = field(repr=False)
     averages: dict[str, Any] = field(repr=False)
+    adjustment: float = 0.0  # the strength of logit adjustment in every prediction
     _predictors: dict[Effect, Predictor] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -100,11 +105,34 @@ class Run:
             raise SggError(f"{baseline or subtract!r} would be ignored: the effect is 'none'")
         return effect
 
+    def adjusted(
+        self,
+        strength: float | Literal["auto"] = "auto",
+        effect: str | Effect | None = None,
+        data: str | Path | None = None,
+    ) -> "Run":
+        """The same model with another strength of logit adjustment; 0 turns it off.
+
+        "auto" chooses it under `effect`, on the validation split of `data` if that has one, and
+        otherwise of the store trained on.
+        """
+        if strength == "auto":
+            if data is not None:
+                with self.store(data) as store:
+                    data = data if "val" in store.splits else None
+            curve = self.evaluate("val", data=data, effect=effect, curve=True).adjustment_curve
+            strength = best_point(curve or (), self.config.adjustment.metric)["strength"]
+        run = copy.copy(self)
+        with located("the adjustment"):
+            run.adjustment = checked({"strength": strength}, AdjustmentSettings).strength or 0.0
+        self._training_counts(needed=run.adjustment > 0)
+        return run
+
     def examples(
         self, split: str = "test", data: str | Path | None = None, photos: str | Path | None = None
     ) -> TranslatedSplit:
         """The scenes of a split with their features, ready for `predict`."""
-        store = self._store(data)
+        store = self.store(data)
         scenes = with_every_union(store, store[split], self._photos(data, photos))
         return TranslatedSplit(
             scenes, store.vocabulary, self.vocabulary, self.config.task == "predcls"
@@ -137,6 +165,11 @@ class Run:
         readings = self._readings(scene, effect, seeds)
         return uncertainty_record(readings, self.vocabulary, top, pairs=None)
 
+    def internals(self, scene: SceneInput) -> dict[str, Float[np.ndarray, "pairs ..."]]:
+        """For each pair, with no effect or adjustment: the causal head's `contributions` of C, V
+        and Z to each logit, and PUM's `log_variance`."""
+        return self.predictor("none").internals(self.variables, self._example(scene))
+
     def evaluate(
         self,
         split: str = "test",
@@ -148,12 +181,15 @@ class Run:
         zero_shot: str | Path | None = None,
         batch_size: int | None = None,
         seeds: Iterable[int] | None = None,
+        curve: bool = False,
+        outcomes: bool = False,
         save_predictions: str | Path | None = None,
         save_uncertainty: str | Path | None = None,
     ) -> Evaluation:
         """Scores a split of the store trained on, or of another with the same kind of features.
 
         Triples that the run's training split lacks are zero-shot, unless a list is given.
+        `curve` adds recalls at every strength of adjustment, and `outcomes` each relation's ranks.
         """
         predictor, chosen = (
             self.predictor(effect),
@@ -169,7 +205,7 @@ class Run:
                 scratch = stack.enter_context(written_whole(Path(path)))
                 return stack.enter_context(open_file(scratch, "wb"))
 
-            store = stack.enter_context(self._store(data))
+            store = stack.enter_context(self.store(data))
             check_outputs([save_predictions, save_uncertainty], [store.name, zero_shot])
             scenes = store[split]
             examples = with_every_union(store, scenes, self._photos(data, photos))
@@ -186,6 +222,10 @@ class Run:
                     zero_shot=unseen,
                     batch_size=batch_size,
                     seeds=chosen,
+                    training_counts=self._training_counts(needed=curve),
+                    adjustment=self.adjustment,
+                    curve=curve,
+                    outcomes=outcomes,
                     save_to=opened(save_predictions),
                     save_uncertainty_to=opened(save_uncertainty),
                 )
@@ -193,10 +233,27 @@ class Run:
     def _readings(
         self, scene: SceneInput, effect: str | Effect | None, seeds: Iterable[int]
     ) -> list[Reading]:
-        chosen = checked_seeds(seeds)
-        examples = [self._example(scene)]
-        [(_, readings)] = self.predictor(effect).read_each(self.variables, examples, chosen)
-        return for_each_seed(readings, chosen)
+        [(_, readings)] = self.read_each([self._example(scene)], effect, checked_seeds(seeds))
+        return readings
+
+    def read_each(
+        self, examples: Iterable[Example], effect: str | Effect | None, seeds: Sequence[int]
+    ) -> Iterator[tuple[Scene, list[Reading]]]:
+        """Each example's scene, and a reading for each seed."""
+        predictor = self.predictor(effect)
+        weights = predictor.adjustment_weights(self._training_counts(), self.adjustment)
+        return (
+            (scene, for_each_seed([one.adjusted(weights) for one in readings], seeds))
+            for scene, readings in predictor.read_each(self.variables, examples, seeds)
+        )
+
+    def _training_counts(self, needed: bool = False) -> Int[np.ndarray, " predicates"]:
+        if needed and not self.statistics.predicate_counts.any():
+            raise SggError(
+                f"{self.path}: logit adjustment needs the training split's predicate counts, "
+                "which an imported checkpoint lacks"
+            )
+        return self.statistics.predicate_counts
 
     def predictor(self, effect: str | Effect | None) -> Predictor:
         effect = effect if isinstance(effect, Effect) else self.effect(effect)
@@ -205,7 +262,8 @@ class Run:
             self._predictors[effect] = Predictor(self.model, self.features, effect, Devices())
         return self._predictors[effect]
 
-    def _store(self, data: str | Path | None) -> Store:
+    def store(self, data: str | Path | None = None) -> Store:
+        """The store trained on, or another with the same kind of features."""
         store = open_store(self.config.data if data is None else data, self.config.task == "sgdet")
         if store.spec != self.features:
             maker = self.path if self.features.weights else self.features.extractor
@@ -259,14 +317,15 @@ def load_run(workdir: str | Path, fusion: str | Callable[..., Any] | None = None
             settings.model, fusion=references.reference_to(fusion)
         )
         settings = msgspec.structs.replace(settings, model=model_settings)
-    if not any(path.name.isdigit() for path in folder.checkpoints.glob("*")):
+    if not folder.has_checkpoint():
         raise SggError(f"{folder.path}: has no checkpoint; train it first")
 
     vocabulary = folder.vocabulary()
     with located(folder.path):
         model = build_model(settings, vocabulary)
     with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
-        step = checkpoints.progress(checkpoints.latest_step() or 0)["best_step"]
+        progress = checkpoints.progress(checkpoints.latest_step() or 0)
+        step, chosen = progress["best_step"], progress.get("best_adjustment", 0.0)
         variables = checkpoints.tree(step, "variables", variable_shapes(model, record.features))
     return Run(
         folder.path,
@@ -278,4 +337,5 @@ def load_run(workdir: str | Path, fusion: str | Callable[..., Any] | None = None
         model,
         variables["params"],
         variables.get(AVERAGES, {}),
+        settings.adjustment.strength or chosen,
     )

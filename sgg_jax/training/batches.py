@@ -34,7 +34,7 @@ class TrainingBatches:
         self, split: Split, settings: Settings, devices: Devices, rewarded: bool = False
     ) -> None:
         """With `rewarded`, batches carry what is needed to measure their recall."""
-        self._rewarded = rewarded
+        self._with_shares = rewarded or settings.loss.predicates != "drawn"
         self._split, self._settings, self._devices = split, settings, devices
         self._scenes = np.flatnonzero(split.relation_counts)
         max_pairs: Any = settings.sampling.max_pairs
@@ -93,7 +93,7 @@ class TrainingBatches:
         limits = sampling.max_pairs, sampling.max_related
         pairs = sample_pairs(scene, matched, random, *limits, stored)
         sizes = count, len(split.vocabulary.predicates) + 1
-        shares = recall_shares(truth, matched, pairs, *sizes) if self._rewarded else None
+        shares = recall_shares(truth, matched, pairs, *sizes) if self._with_shares else None
         return index, scene, pairs, shares
 
     def _item(self, index: int, scene: Scene, pairs: Pairs, shares: np.ndarray | None) -> Item:

@@ -19,6 +19,7 @@ from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store import Store
 from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, located
+from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.features.completion import with_every_union
@@ -40,22 +41,14 @@ from sgg_jax.settings import Effect, Settings
 from sgg_jax.training import reinforcement
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.monitor import Monitor
+from sgg_jax.training.objective import supervised
 from sgg_jax.training.optimizer import Plateau
+from sgg_jax.training.progress import Progress
 from sgg_jax.training.signals import deferred_signals
-from sgg_jax.training.step import TrainState, build_step, initial_state, supervised
+from sgg_jax.training.step import TrainState, build_step, initial_state
 
 _log = logging.getLogger(__name__)
 _ASK_EVERY = 20
-
-
-class Progress(msgspec.Struct):
-    """What a checkpoint holds besides arrays."""
-
-    step: int = 0
-    best_step: int = 0  # the newest step until a validation says better
-    best_score: float | None = None
-    plateau: Plateau = Plateau()
-    reinforced_from: int | None = None  # the step at which supervised training ended
 
 
 def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = None) -> Run:
@@ -67,6 +60,12 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         check_features(settings, store.spec)
         if not store["train"].relation_counts.any():
             raise SggError(f"{store.name}: the train split has no relation to learn from")
+        validated = "val" in store.splits and store["val"].relation_counts.any()
+        if settings.adjustment.is_chosen() and not validated:
+            raise SggError(
+                f"{store.name}: has no validation relations to choose the adjustment on; add a "
+                "val split, or set adjustment.strength"
+            )
         photos = settings.photos and lasting_name(settings.photos)
         settings = msgspec.structs.replace(settings, data=store.name, photos=photos)
         settings, word_vectors = with_word_vectors(
@@ -106,11 +105,15 @@ class _Trainer:
         latest = self._checkpoints.latest_step()
         if self._settings.model.head == "frequency":
             if latest is None:
-                self._save(variables=self._first_variables(None))
+                variables = self._first_variables(None)
+                if self._settings.adjustment.is_chosen():
+                    self._examples = self._validation_examples()
+                    self._validate(variables)
+                self._save(variables=variables)
             return
         if latest is not None:
             self._progress = msgspec.convert(self._checkpoints.progress(latest), Progress)
-            if self._finished():
+            if self._progress.finished(self._settings):
                 _log.info("%s already finished at step %d", self._folder.path, latest)
                 return
             _log.info("resuming %s from step %d", self._folder.path, latest)
@@ -125,15 +128,12 @@ class _Trainer:
             self._validation = None
             _log.warning("no validation relations: plateaus go unseen and the last step is kept")
         else:
-            photos = self._settings.photos
-            self._examples = with_every_union(
-                self._store, self._validation, photos, self._devices.local(), keep=True
-            )
-        if not self._stage_finished():
+            self._examples = self._validation_examples()
+        if not self._progress.stage_finished(self._settings):
             self._loop(state, signals)
-        if not self._finished() and not self._told_to_stop(signals):
+        if not self._progress.finished(self._settings) and not self._told_to_stop(signals):
             self._loop(self._begin_reinforcement(state), signals)
-        if not self._finished():
+        if not self._progress.finished(self._settings):
             _log.info("saved step %d; the same command resumes from it", self._progress.step)
 
     def _begin_reinforcement(self, like: TrainState) -> TrainState:
@@ -142,15 +142,6 @@ class _Trainer:
         variables = self._checkpoints.tree(progress.best_step, "variables", like.variables)
         progress.reinforced_from, progress.plateau = progress.step, Plateau()
         return initial_state(variables, self._settings)
-
-    def _stage(self) -> tuple[Settings, int]:
-        """The current stage's settings, and the steps that it has done."""
-        progress = self._progress
-        if progress.reinforced_from is None:
-            return self._settings, progress.step
-        return reinforcement.stage_settings(
-            self._settings
-        ), progress.step - progress.reinforced_from
 
     def _first_variables(self, word_vectors: WordVectors | None) -> Variables:
         store, overlapping = self._store, self._settings.model.count_pairs == "overlapping"
@@ -168,24 +159,17 @@ class _Trainer:
         like = jax.eval_shape(lambda variables: initial_state(variables, self._settings), shapes)
         variables = self._checkpoints.tree(step, "variables", like.variables)
         moments = self._checkpoints.tree(step, "optimizer", like.optimizer)
-        steps_done, seed = np.int32(self._stage()[1]), np.uint32(self._settings.seed)
+        steps_done = np.int32(self._progress.stage(self._settings)[1])
+        seed = np.uint32(self._settings.seed)
         return TrainState(variables, moments, steps_done, self._rate_scale(), seed)
 
     def _rate_scale(self) -> np.float32:
         return np.float32(self._settings.optimizer.decay**self._progress.plateau.decays)
 
-    def _stage_finished(self) -> bool:
-        settings, steps_done = self._stage()
-        decays = self._progress.plateau.decays
-        return steps_done >= settings.steps or decays >= settings.optimizer.max_decays
-
-    def _finished(self) -> bool:
-        last = not self._settings.reinforcement.steps or self._progress.reinforced_from is not None
-        return last and self._stage_finished()
-
     def _loop(self, state: TrainState, signals: list[int]) -> None:
-        (settings, steps_done), progress = self._stage(), self._progress
-        rewarded, objective = progress.reinforced_from is not None, supervised
+        (settings, steps_done), progress = self._progress.stage(self._settings), self._progress
+        rewarded = progress.reinforced_from is not None
+        objective = supervised(settings, self._store["train"])
         if rewarded:
             objective = partial(reinforcement.objective, rollouts=settings.reinforcement.rollouts)
         step = build_step(self._model, settings, self._devices, objective)
@@ -200,7 +184,8 @@ class _Trainer:
                 state, scalars = step(state, batch)
                 progress.step += 1
                 monitor.add(progress.step, scalars)
-                due = progress.step % settings.validation.every == 0 or self._stage_finished()
+                due = progress.step % settings.validation.every == 0
+                due |= progress.stage_finished(self._settings)
                 # Processes must stop at the same step, and asking them all is too slow for each.
                 asked = due or self._devices.processes == 1 or progress.step % _ASK_EVERY == 0
                 stopping = asked and self._told_to_stop(signals)
@@ -211,7 +196,7 @@ class _Trainer:
                     self._validate(state.variables, monitor)
                     state = state._replace(rate_scale=self._devices.replicate(self._rate_scale()))
                 self._save(variables=state.variables, optimizer=state.optimizer)
-                if self._stage_finished() or self._told_to_stop(signals):
+                if progress.stage_finished(self._settings) or self._told_to_stop(signals):
                     break
 
     def _told_to_stop(self, signals: list[int]) -> bool:
@@ -221,12 +206,18 @@ class _Trainer:
             signals.append(signal.SIGTERM)
         return told
 
-    def _validate(self, variables: Variables, monitor: Monitor) -> None:
+    def _validation_examples(self) -> Examples:
+        assert self._validation is not None
+        photos, devices = self._settings.photos, self._devices.local()
+        return with_every_union(self._store, self._validation, photos, devices, keep=True)
+
+    def _validate(self, variables: Variables, monitor: Monitor | None = None) -> None:
         if self._validation is None:
             return
-        settings, progress = self._stage()[0], self._progress
+        settings, progress = self._progress.stage(self._settings)[0], self._progress
+        adjusting = settings.adjustment.is_chosen()
         with located(f"training stopped: validation at step {progress.step}"):
-            metrics = evaluate_split(
+            evaluation = evaluate_split(
                 self._predictor,
                 variables,
                 self._validation,
@@ -234,11 +225,17 @@ class _Trainer:
                 model_vocabulary=self._store.vocabulary,
                 examples=self._examples,
                 among=self._devices,
-            ).metrics
-        monitor.write(progress.step, "val", metrics)
+                training_counts=self._store["train"].predicate_counts() if adjusting else None,
+                curve=adjusting,
+            )
+        metrics = evaluation.metrics
+        if monitor:
+            monitor.write(progress.step, "val", metrics)
         score = metrics[settings.validation.metric]
         if progress.best_score is None or score > progress.best_score:
             progress.best_step, progress.best_score = progress.step, score
+            if curve := evaluation.adjustment_curve:
+                progress.best_adjustment = best_point(curve, settings.adjustment.metric)["strength"]
         decays = progress.plateau.decays
         # A last check off the grid must not count, or a run given more steps would differ.
         if (

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
@@ -13,11 +12,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 from sgg_jax import devices
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.building import Variables
-from sgg_jax.models.layers import AVERAGES
 from sgg_jax.settings import Settings
 from sgg_jax.training.optimizer import build_optimizer, rate_schedule
 
 Scalars = dict[str, Float[Array, ""]]
+# This device's share of the total loss, with each loss's share and the new averages.
 Objective = Callable[[Any, Variables, Batch, Array], tuple[Array, tuple[Scalars, Variables]]]
 
 
@@ -35,19 +34,8 @@ def initial_state(variables: Variables, settings: Settings) -> TrainState:
     return TrainState(variables, moments, np.int32(0), np.float32(1), np.uint32(settings.seed))
 
 
-def supervised(
-    model: Any, variables: Variables, batch: Batch, key: Array
-) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
-    """This device's share of the total loss, with each loss's share and the new averages."""
-    outputs, averages = model.apply(
-        variables, batch, train=True, rngs={"dropout": key}, mutable=AVERAGES
-    )
-    shares = dict(outputs.losses)
-    return jnp.stack(list(shares.values())).sum(), (shares, averages)
-
-
 def build_step(
-    model: nn.Module, settings: Settings, over: devices.Devices, objective: Objective = supervised
+    model: nn.Module, settings: Settings, over: devices.Devices, objective: Objective
 ) -> Callable[[TrainState, Batch], tuple[TrainState, Scalars]]:
     optimizer, schedule = build_optimizer(settings.optimizer), rate_schedule(settings)
 

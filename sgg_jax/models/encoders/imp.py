@@ -39,7 +39,7 @@ class ImpHead(PairHead):
     classifier_rule = "kaiming"
     width_setting = "hidden_dim", 512
 
-    def __call__(self, encoded: Encoded, batch: Batch) -> PairFeatures:
+    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
         assert encoded.pair_states is not None
         return PairFeatures(encoded.pair_states)
 

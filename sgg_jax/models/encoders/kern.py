@@ -60,7 +60,7 @@ class RelationGraph(PairHead):
         return (2 + self.predicates) * self.settings.hidden_dim
 
     @nn.compact
-    def __call__(self, encoded: Encoded, batch: Batch) -> PairFeatures:
+    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
         def counted(sources: Sources, _: object) -> np.ndarray:
             return sources.statistics.probabilities(self.settings.count_smoothing)
 

@@ -60,7 +60,7 @@ class ResCagcnHead(PairHead):
         return {"pair_dim"}
 
     @nn.compact
-    def __call__(self, encoded: Encoded, batch: Batch) -> PairFeatures:
+    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
         nodes, sizes = encoded.factual.context, (self.settings.pair_dim, self.settings.precision)
         pair = Diamond(*sizes, name="ends")(nodes, nodes, rows=(batch.subjects, batch.objects))
         rows = _EVERY, batch.union_index

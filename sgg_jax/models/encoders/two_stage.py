@@ -35,7 +35,7 @@ class ProductHead(PairHead):
         return {"pair_dim", "count_pairs", "count_smoothing"}
 
     @nn.compact
-    def __call__(self, encoded: Encoded, batch: Batch) -> PairFeatures:
+    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
         settings, rows = self.settings, (batch.subjects, batch.objects)
 
         def dense(name: str, features: int, rule: str = "xavier") -> Any:

@@ -1,0 +1,39 @@
+"""Train and score several models over several seeds, and report them with error bars."""
+
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+
+import sgg_jax
+from sgg_jax.cli import flags as shared
+
+
+def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
+    add = parser.add_argument
+    add(
+        "models",
+        nargs="+",
+        metavar="MODEL",
+        help="CONFIG[:PRESET][+KEY=VALUE...], or a finished run; the first is the baseline",
+    )
+    add("--out", type=Path, default=Path("comparison"), metavar="DIR", help="default: comparison")
+    add("--seeds", type=shared.seeds, metavar="0,1,2", help="to train under; default: 0,1,2")
+    add("--data", metavar="STORE", help="to score on; default: the store trained on")
+    add("--split", default="test", help="default: test")
+    add("--effects", type=shared.words, metavar="none,tde", help="default: each config's own")
+    add("--adjust", action="store_true", help="add rows with logit adjustment")
+    add("--metrics", type=shared.words, metavar="R@50,mR@50", help="the tables' columns")
+    add("--vrd", type=int, metavar="K", help="VRD's protocol: K predicates a pair")
+    add("--samples", type=int, default=10, metavar="M", help="for oracle recall; default: 10")
+    parser.epilog = "Change every config with --config.KEY=VALUE, such as --config.data=STORE."
+    flags, changes = shared.parse_with_config(parser, argv)
+    options = "seeds", "data", "split", "effects", "adjust", "metrics", "vrd", "samples"
+    comparison = sgg_jax.compare(
+        flags.models, flags.out, changes=changes, **{key: getattr(flags, key) for key in options}
+    )
+
+    from sgg_jax.report.comparison_tables import as_text
+
+    print(as_text(comparison), flush=True)
+    page = sgg_jax.write_report(comparison, flags.out)
+    print(f"\nwrote {page}, with the tables beside it as .md, .tex and .csv")

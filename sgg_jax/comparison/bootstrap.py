@@ -1,0 +1,114 @@
+"""The metrics under resamplings of a split's images. Every model gets the same resamplings."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse
+
+from sgg_jax.evaluation.matching import UNMATCHED, Protocol
+from sgg_jax.evaluation.metrics import BY_PREDICATE, KS, Terms, harmonic_mean, recall_terms
+from sgg_jax.evaluation.outcomes import Outcomes
+
+RESAMPLES = 2000
+CONFIDENCE = 95
+THIRDS = "head", "body", "tail"  # of the predicates, by their frequency in training
+_RESAMPLES_AT_ONCE = 100
+
+# Along the first axis, the split itself and then each resampling of it.
+Resampled = Float[np.ndarray, "1+resamples *columns"]
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Resampled) -> "Interval":
+        ends = np.percentile(values[1:], [50 - CONFIDENCE / 2, 50 + CONFIDENCE / 2])
+        return cls(float(values[0]), *ends.tolist())
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+
+class Recalls(NamedTuple):
+    """In percent."""
+
+    metrics: dict[str, Resampled]
+    by_predicate: Resampled  # the terms of mR@100
+
+
+def resampled_recalls(
+    outcomes: Outcomes, protocol: Protocol, thirds: Int[np.ndarray, " predicates"]
+) -> Recalls:
+    """Adds mR over each third of the predicates, and oR's gain from one prediction to all."""
+    terms = _over_seeds(outcomes, protocol)
+    widths = {name: len(thirds) if name in BY_PREDICATE else 1 for name in terms}
+    columns = _resampled_columns(terms, widths, len(outcomes.image_ids))
+    means = {name: values.mean(axis=1) for name, values in columns.items()}
+    means["F"] = harmonic_mean(means["R"], means["mR"])
+    for index, third in enumerate(THIRDS):
+        if index in thirds:
+            means[f"mR_{third}"] = columns["mR"][:, thirds == index].mean(axis=1)
+    gain = means.pop("oR_gain")[:, 0]
+    metrics = {f"{name}@{k}": v[:, i] for name, v in means.items() for i, k in enumerate(KS)}
+    return Recalls(metrics | {"oR_gain": gain}, columns["mR"][..., -1])
+
+
+def mean_over_runs(runs: Sequence[Recalls], random: np.random.Generator) -> Recalls:
+    """Each resampling also draws the runs anew, so that an interval covers the seeds' luck."""
+    even = np.full(len(runs), 1 / len(runs))
+    shares = np.vstack([even, random.multinomial(len(runs), even, RESAMPLES) / len(runs)])
+
+    def mean(values: Sequence[Resampled]) -> Resampled:
+        return np.einsum("br,rb...->b...", shares, values)
+
+    metrics = {key: mean([run.metrics[key] for run in runs]) for key in runs[0].metrics}
+    return Recalls(metrics, mean([run.by_predicate for run in runs]))
+
+
+def _over_seeds(outcomes: Outcomes, protocol: Protocol) -> dict[str, Terms]:
+    """A hit is a share of the inference seeds."""
+    each = [recall_terms(found, protocol, outcomes.unseen) for found in outcomes.by_seed()]
+    terms = {
+        name: first._replace(hits=np.mean([one[name].hits for one in each], axis=0))
+        for name, first in each[0].items()
+        if len(first.image)
+    }
+    found = outcomes.ranks[..., 0] < UNMATCHED
+    gained = found.any(axis=1) & ~found[:, 0]
+    return terms | {"oR_gain": terms["R"]._replace(hits=np.tile(gained[:, None], len(KS)))}
+
+
+def _resampled_columns(
+    terms: dict[str, Terms], widths: dict[str, int], images: int
+) -> dict[str, Float[np.ndarray, "1+resamples columns ks"]]:
+    tables = {}
+    for name, (image, column, weight, hits) in terms.items():
+        # For each column, the hits at each K and then the weight that they are divided by.
+        values = weight[:, None] * np.column_stack([hits, np.ones(len(hits))])
+        rows = column[:, None] * values.shape[1] + np.arange(values.shape[1])
+        places = rows.ravel(), image.repeat(values.shape[1])
+        shape = widths[name] * values.shape[1], images
+        tables[name] = sparse.csr_array((values.ravel(), places), shape)
+    parts = [{name: t @ times for name, t in tables.items()} for times in _draws(images)]
+    columns = {}
+    for name, width in widths.items():
+        sums = np.hstack([part[name] for part in parts]).T.reshape(-1, width, len(KS) + 1)
+        # A predicate that a resampling happens to miss keeps its recall on the whole split.
+        sums = np.where(sums[..., -1:] > 0, sums, sums[0])
+        columns[name] = 100 * sums[..., :-1] / np.maximum(sums[..., -1:], 1e-12)
+    return columns
+
+
+def _draws(images: int) -> Iterator[Float[np.ndarray, "images resamples"]]:
+    """How many times each image counts."""
+    yield np.ones((images, 1))
+    random = np.random.default_rng(0)
+    for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
+        drawn = random.integers(images, size=(_RESAMPLES_AT_ONCE, images))
+        yield np.stack([np.bincount(row, minlength=images) for row in drawn], axis=1, dtype=float)

@@ -1,0 +1,183 @@
+"""Trains and scores what a comparison still lacks."""
+
+import logging
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sgg_jax.comparison.bootstrap import THIRDS, mean_over_runs, resampled_recalls
+from sgg_jax.comparison.entries import Entry, plan_entries
+from sgg_jax.comparison.published import published_beside
+from sgg_jax.comparison.results import Comparison, Row
+from sgg_jax.comparison.scoring import Test, scored
+from sgg_jax.data.sources import open_store
+from sgg_jax.data.store import Split
+from sgg_jax.errors import SggError, located
+from sgg_jax.evaluation.matching import Protocol
+from sgg_jax.evaluation.metrics import KS, Evaluation
+from sgg_jax.models.compatibility import check_effect
+from sgg_jax.runs.run import Run, checked_seeds, load_run
+from sgg_jax.settings import Effect, Settings, checked
+from sgg_jax.training.loop import train
+
+_log = logging.getLogger(__name__)
+_NAMES = "R", "ngR", "mR", "ngmR", "mR_pooled", "zR", "ngzR", "F", *(f"mR_{t}" for t in THIRDS)
+_SHOWN = "R@100", "mR@100", "F@100", "ngR@100", "zR@100", "A@100"
+_SHOWN_FOR_VRD = "predicate@50", "relationship@50", "relationship@100", "phrase@50", "phrase@100"
+
+
+def compare(
+    models: Sequence[str | Path],
+    out: str | Path = "comparison",
+    *,
+    seeds: Iterable[int] | None = None,
+    changes: Mapping[str, Any] | None = None,
+    data: str | Path | None = None,
+    split: str = "test",
+    effects: Sequence[str] | None = None,
+    adjust: bool = False,
+    metrics: Sequence[str] | None = None,
+    vrd: int | None = None,
+    samples: int = 10,
+) -> Comparison:
+    """Each model is a finished run's folder, or `CONFIG[:PRESET][+KEY=VALUE...]`.
+
+    Configs get the `changes`, and are trained under each of `seeds`. Runs and scores are kept in
+    `out`, where the same call goes on from them. All are scored on `data`, or on their own stores.
+    """
+    folder = Path(out).expanduser()
+    chosen = None if seeds is None else checked_seeds(seeds)
+    with located("the samples"):
+        test = Test(data, split, vrd, len(checked_seeds(range(samples))))
+    entries = plan_entries(models, folder / "runs", chosen, changes or {})
+    protocol = Protocol(entries[0].settings.task, vrd)
+    shown = _checked_metrics(metrics, protocol)
+    effects_of = [_effects(entry, effects) for entry in entries]
+    scenes = _shared_split(entries, test, adjust)
+
+    rows: list[Row] = []
+    features: dict[str, None] = {}
+    for entry, kinds in zip(entries, effects_of, strict=True):
+        variants: dict[tuple[str, bool], list[tuple[float, Evaluation]]] = {}
+        for path, config in entry.runs.items():
+            _log.info("%s: %s", entry.name, path)
+            run = load_run(path) if config is None else train(config, path)
+            if not features:
+                counts = _training_counts(run, scenes)
+            features[str(run.features)] = None
+            for kind in kinds:
+                for is_adjusted, variant in _variants(run, kind, test, adjust).items():
+                    evaluation = scored(variant, kind, test, folder / "scores")
+                    variants.setdefault((kind, is_adjusted), []).append(
+                        (variant.adjustment, evaluation)
+                    )
+        rows += [_row(entry, *key, found, protocol, counts) for key, found in variants.items()]
+    published = published_beside([(row.settings, row.effect) for row in rows], scenes, protocol)
+    return Comparison(
+        rows,
+        published,
+        [key for key in shown if metrics or any(key in row.by_seed for row in rows)],
+        protocol,
+        split,
+        data,
+        list(features),
+        scenes.vocabulary.predicates,
+        counts,
+    )
+
+
+def _checked_metrics(metrics: Sequence[str] | None, protocol: Protocol) -> list[str]:
+    names = [*_NAMES, *["A"] * (protocol.task != "sgdet")]
+    if protocol.vrd:
+        names += ["relationship", "phrase", *["predicate"] * (protocol.task == "predcls")]
+    known = {f"{name}@{k}".casefold(): f"{name}@{k}" for name in names for k in KS}
+    known["or_gain"] = "oR_gain"
+    for key in metrics or ():
+        if key.casefold() not in known:
+            raise SggError(
+                f"unknown metric {key!r}; choose oR_gain, or one of {', '.join(names)} "
+                "with @20, @50 or @100"
+            )
+    wanted = metrics or (_SHOWN_FOR_VRD if protocol.vrd else _SHOWN)
+    return list(dict.fromkeys(known[key.casefold()] for key in wanted if key.casefold() in known))
+
+
+def _effects(entry: Entry, asked: Sequence[str] | None) -> list[str]:
+    """Where "none" is among those asked for, it serves a model that can have no other."""
+    kinds = list(dict.fromkeys(kind.lower() for kind in asked or [entry.settings.effect]))
+    effects = [Effect(checked({"effect": kind}, Settings).effect) for kind in kinds]
+    if entry.settings.model.head != "causal" and "none" in kinds:
+        return ["none"]
+    with located(entry.name):
+        for effect in effects:
+            check_effect(entry.settings, effect)
+    return kinds
+
+
+def _shared_split(entries: Sequence[Entry], test: Test, adjust: bool) -> Split:
+    """Stores may differ in their features, but a paired comparison needs the same scenes."""
+    splits = {}
+    for source in dict.fromkeys(test.data or entry.settings.data for entry in entries):
+        with open_store(source, entries[0].settings.task == "sgdet") as store:
+            splits[store.name] = store[test.split]
+            if adjust and not test.data:
+                store["val"]
+    (first, scenes), *others = splits.items()
+    for name, other in others:
+        if other.vocabulary != scenes.vocabulary or _annotations(other) != _annotations(scenes):
+            raise SggError(
+                f"{first} and {name} differ in their {test.split} scenes or classes; "
+                "give --data STORE to score all models on one"
+            )
+    return scenes
+
+
+def _annotations(split: Split) -> set[tuple[object, ...]]:
+    return {(str(s.image_id), s.labels.tobytes(), s.relations.tobytes()) for s in split.scenes()}
+
+
+def _training_counts(run: Run, scenes: Split) -> np.ndarray:
+    """Of the split's predicates. For an imported checkpoint, the split's own counts stand in."""
+    own = run.vocabulary.predicate_index.renumbering(scenes.vocabulary.predicates)[1:]
+    counts = np.r_[0, run.statistics.predicate_counts][own]
+    return counts if counts.any() else scenes.predicate_counts()
+
+
+def _variants(run: Run, effect: str, test: Test, adjust: bool) -> dict[bool, Run]:
+    """The run without adjustment, and with it where it or the caller asks."""
+    variants, own = {False: run.adjusted(0)}, run.config.adjustment
+    if own.enabled and (own.strength is not None or effect == run.config.effect):
+        variants[True] = run
+    elif own.enabled or adjust:
+        variants[True] = run.adjusted("auto", effect, test.data)
+    return variants
+
+
+def _row(
+    entry: Entry,
+    effect: str,
+    is_adjusted: bool,
+    found: Sequence[tuple[float, Evaluation]],
+    protocol: Protocol,
+    counts: np.ndarray,
+) -> Row:
+    words = [entry.name, *[effect.upper()] * (effect != "none"), *["adjusted"] * is_adjusted]
+    name, (strengths, evaluations) = ", ".join(words), map(list, zip(*found, strict=True))
+    thirds = np.argsort(np.argsort(-counts, kind="stable")) * len(THIRDS) // len(counts)
+    each = [resampled_recalls(one.outcomes, protocol, thirds) for one in evaluations]
+    # Rows of one model share its runs, and so share their draws of them.
+    random = np.random.default_rng(zlib.crc32(entry.name.encode()))
+    return Row(
+        name,
+        entry.name,
+        effect,
+        list(entry.runs),
+        strengths if is_adjusted else None,
+        entry.settings,
+        evaluations,
+        {key: [float(one.metrics[key][0]) for one in each] for key in each[0].metrics},
+        mean_over_runs(each, random),
+    )

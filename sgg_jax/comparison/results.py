@@ -1,0 +1,70 @@
+"""A finished comparison."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from sgg_jax.comparison.bootstrap import Interval, Recalls
+from sgg_jax.comparison.published import Published
+from sgg_jax.errors import SggError
+from sgg_jax.evaluation.matching import Protocol
+from sgg_jax.evaluation.metrics import Evaluation
+from sgg_jax.settings import Settings
+
+
+@dataclass(frozen=True)
+class Row:
+    """One model under one effect, adjusted or not. Its lists have an item for each seed."""
+
+    name: str
+    model: str
+    effect: str
+    runs: list[Path]
+    adjustments: list[float] | None
+    settings: Settings = field(repr=False)
+    evaluations: list[Evaluation] = field(repr=False)
+    by_seed: dict[str, list[float]] = field(repr=False)
+    recalls: Recalls = field(repr=False)
+
+    def interval(self, metric: str) -> Interval:
+        return Interval.of(self.recalls.metrics[metric])
+
+    def std(self, metric: str) -> float | None:
+        """The sample standard deviation over seeds, if there are several."""
+        return float(np.std(self.by_seed[metric], ddof=1)) if len(self.runs) > 1 else None
+
+    def gain_over(self, other: "Row", metric: str) -> Interval:
+        """Paired: both rows are scored on each resampling of the images."""
+        return Interval.of(self.recalls.metrics[metric] - other.recalls.metrics[metric])
+
+    def mean(self, read: Callable[[Evaluation], Any]) -> np.ndarray:
+        return np.mean([read(evaluation) for evaluation in self.evaluations], axis=0)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`comparison["NAME"]` is a row. The first row is the baseline."""
+
+    rows: list[Row]
+    published: list[Published]
+    metrics: list[str]  # those that tables show
+    protocol: Protocol
+    split: str
+    data: str | Path | None
+    features: list[str]
+    predicates: tuple[str, ...] = field(repr=False)
+    training_counts: Int[np.ndarray, " predicates"] = field(repr=False)
+
+    @property
+    def images(self) -> int:
+        return self.rows[0].evaluations[0].images
+
+    def __getitem__(self, name: str) -> Row:
+        rows = {row.name: row for row in self.rows}
+        if name not in rows:
+            raise SggError(f"no row is named {name!r}; choose from {'; '.join(rows)}")
+        return rows[name]

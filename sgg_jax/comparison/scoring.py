@@ -1,0 +1,60 @@
+"""Evaluates a run once, and keeps the result so that a comparison can go on after a stop."""
+
+import hashlib
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import msgspec
+import numpy as np
+
+from sgg_jax.evaluation.metrics import Evaluation
+from sgg_jax.evaluation.outcomes import Outcomes
+from sgg_jax.files import written_whole
+from sgg_jax.fusion import FUSIONS
+from sgg_jax.runs.run import Run
+
+
+class Test(NamedTuple):
+    """What every run is scored on."""
+
+    data: str | Path | None  # each run's own store, unless given
+    split: str
+    vrd: int | None
+    samples: int  # predictions an image, for oracle recall
+
+
+def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
+    """With the outcomes, and unless the run is adjusted, with the curve of every strength."""
+    path = folder / f"{_digest(run, effect, test)}.npz"
+    # A user's own fusion may have been edited since.
+    if path.exists() and run.config.model.fusion in FUSIONS:
+        with np.load(path, allow_pickle=False) as arrays:
+            evaluation = msgspec.json.decode(arrays["evaluation"].tobytes(), type=Evaluation)
+            return replace(evaluation, outcomes=Outcomes(*(arrays[k] for k in Outcomes._fields)))
+    evaluation = run.evaluate(
+        test.split,
+        data=test.data,
+        effect=effect,
+        vrd=test.vrd,
+        seeds=range(test.samples),
+        curve=not run.adjustment and bool(run.statistics.predicate_counts.any()),
+        outcomes=True,
+    )
+    assert evaluation.outcomes is not None
+    summary = np.frombuffer(msgspec.json.encode(replace(evaluation, outcomes=None)), np.uint8)
+    with written_whole(path) as scratch:
+        np.savez_compressed(scratch, evaluation=summary, **evaluation.outcomes._asdict())
+    return evaluation
+
+
+def _digest(run: Run, effect: str, test: Test) -> str:
+    """Of everything that a result depends on."""
+    with run.store(test.data) as store:
+        about = version("sgg-jax"), store.fingerprint, test[1:], effect, run.adjustment, run.config
+    digest = hashlib.sha256(msgspec.json.encode(about))
+    for array in jax.tree.leaves(run.variables):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:24]

@@ -1,0 +1,63 @@
+"""Recall at every strength of logit adjustment, from one forward pass."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from sgg_jax.data.scenes import Scene
+from sgg_jax.debiasing import STRENGTHS
+from sgg_jax.evaluation.graphs import Graph
+from sgg_jax.evaluation.matching import Protocol, match
+from sgg_jax.evaluation.metrics import KS, TRIPLES_PER_BATCH, Totals
+from sgg_jax.evaluation.readings import Reading
+
+Point = dict[str, float]  # "strength", and the metrics at it
+# These need only each pair's best predicates, which halves the work.
+_METRICS = "R", "mR", "mR_pooled", "F"
+
+
+class Curve:
+    def __init__(
+        self,
+        weights_at: Callable[[float], Float[np.ndarray, " predicates"]],
+        predicates: Sequence[str],
+        protocol: Protocol,
+        graph_of: Callable[[Reading], Graph],
+    ) -> None:
+        self._weights = [weights_at(strength) for strength in STRENGTHS]
+        self._totals = [Totals(predicates, protocol, None) for _ in STRENGTHS]
+        self._protocol, self._graph_of = protocol, graph_of
+        self._waiting: list[tuple[Scene, Reading]] = []
+        self._pairs = 0
+
+    def add(self, scene: Scene, reading: Reading) -> None:
+        if len(scene.relations):
+            self._waiting.append((scene, reading))
+            self._pairs += len(reading.predicate_scores) + len(scene.relations)
+        if self._pairs >= TRIPLES_PER_BATCH:
+            self._score_waiting()
+
+    def _score_waiting(self) -> None:
+        scenes = [scene for scene, _ in self._waiting]
+        for weights, totals in zip(self._weights, self._totals, strict=True):
+            graphs = [self._graph_of(reading.adjusted(weights)) for _, reading in self._waiting]
+            totals.add(graphs, match(scenes, graphs, max(KS), self._protocol))
+        self._waiting, self._pairs = [], 0
+
+    def points(self, summed: Callable[[np.ndarray], np.ndarray] | None = None) -> list[Point]:
+        if self._waiting:
+            self._score_waiting()
+        points = []
+        for strength, totals in zip(STRENGTHS, self._totals, strict=True):
+            if summed:
+                totals.combine(summed)
+            metrics = totals.evaluation().metrics.items()
+            kept = {key: value for key, value in metrics if key.partition("@")[0] in _METRICS}
+            points.append({"strength": strength, **kept})
+        return points
+
+
+def best_point(curve: Sequence[Point], metric: str) -> Point:
+    """Of equally good points, the weakest."""
+    return max(curve, key=lambda point: point[metric])

@@ -1,0 +1,61 @@
+"""The look that all figures share."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+Arguments = ParamSpec("Arguments")
+Key = TypeVar("Key")
+# Dark enough for white text, and far apart.
+_COLOURS = (
+    "#1f77b4", "#d62728", "#2b8a3e", "#e8590c", "#7048e8", "#c2255c", "#0b7285", "#8c564b",
+    "#7a7a00", "#1a237e", "#a61e9e", "#495057", "#5c940d", "#000000",
+)  # fmt: skip
+BLUE, RED, GREEN = _COLOURS[:3]
+GREY = "#adb5bd"
+WIDTH = 10.0  # inches
+
+
+def coloured(keys: Iterable[Key]) -> dict[Key, str]:
+    return dict(zip(dict.fromkeys(keys), itertools.cycle(_COLOURS)))
+
+
+def shortened(name: str, longest: int = 22) -> str:
+    return name if len(name) <= longest else f"{name[: longest - 1]}…"
+
+
+def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
+    """Leaves the user's own settings alone. A class name with dollar signs is not a formula."""
+
+    @wraps(draw)
+    def in_style(*arguments: Arguments.args, **options: Arguments.kwargs) -> Figure:
+        with matplotlib.rc_context({
+            "text.parse_math": False, "text.usetex": False, "font.size": 9, "axes.titlesize": 10,
+            "axes.spines.top": False, "axes.spines.right": False, "axes.axisbelow": True,
+            "grid.color": "#e9ecef", "legend.frameon": False,
+            "figure.constrained_layout.use": True,
+        }):  # fmt: skip
+            figure = draw(*arguments, **options)
+            for axes in figure.axes:  # ticks are made on first use, with the settings of that time
+                axes.get_xticklabels(), axes.get_yticklabels()
+            return figure
+
+    return in_style
+
+
+def panels(
+    count: int, columns: int, height: float, sharey: bool = False
+) -> tuple[Figure, list[Axes]]:
+    """`height` is that of one row of panels, in inches."""
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    figure = Figure((WIDTH, rows * height))
+    grid = figure.subplots(rows, columns, squeeze=False, sharey=sharey).ravel().tolist()
+    for spare in grid[count:]:
+        spare.remove()
+    return figure, grid[:count]

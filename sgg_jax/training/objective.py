@@ -1,0 +1,50 @@
+"""The supervised objective, with a config's flips and loss."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from sgg_jax.data.batch import Batch
+from sgg_jax.data.store import Split
+from sgg_jax.debiasing import rarity_weights
+from sgg_jax.models.building import Variables
+from sgg_jax.models.layers import AVERAGES
+from sgg_jax.settings import LossSettings, Settings
+from sgg_jax.training.mirroring import randomly_mirrored
+from sgg_jax.training.step import Objective, Scalars
+
+
+def supervised(settings: Settings, split: Split) -> Objective:
+    loss, counts = settings.loss, split.predicate_counts()
+
+    def objective(
+        model: Any, variables: Variables, batch: Batch, key: Array
+    ) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
+        if settings.sampling.flips:
+            coins = jax.random.fold_in(key, 0)
+            batch = randomly_mirrored(batch, coins, split.spec, split.vocabulary)
+        if loss != LossSettings():
+            batch = batch._replace(predicates=weighted_targets(batch, loss, counts))
+        outputs, averages = model.apply(
+            variables, batch, train=True, rngs={"dropout": key}, mutable=AVERAGES
+        )
+        shares = dict(outputs.losses)
+        return jnp.stack(list(shares.values())).sum(), (shares, averages)
+
+    return objective
+
+
+def weighted_targets(
+    batch: Batch, settings: LossSettings, training_counts: Int[np.ndarray, " predicates-1"]
+) -> Float[Array, "pairs predicates"]:
+    """A weight for each predicate of each pair, in place of its one drawn predicate."""
+    weights = np.r_[1, rarity_weights(training_counts, settings.balance)]
+    targets = jax.nn.one_hot(batch.predicates, len(weights))
+    if settings.predicates == "all":
+        assert batch.recall_shares is not None
+        total = batch.recall_shares.sum(axis=1, keepdims=True)
+        targets = jnp.where(total > 0, batch.recall_shares / jnp.maximum(total, 1e-30), targets)
+    return targets * weights

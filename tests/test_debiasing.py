@@ -1,0 +1,245 @@
+"""Logit adjustment, weighted targets, flips and the MLP head's mixing."""
+
+import json
+import os
+import shutil
+import signal
+from dataclasses import replace
+
+import jax
+import msgspec
+import numpy as np
+import pytest
+from helpers import (
+    OBJECTS,
+    PREDICATES,
+    after_step,
+    assert_trees_close,
+    first_batch,
+    new_model,
+    random_records,
+    tiny_config,
+    write_dataset,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import log_softmax, softmax
+
+import sgg_jax
+from sgg_jax import SggError
+from sgg_jax.config import settings_from
+from sgg_jax.data.batch import Item, pack
+from sgg_jax.data.packing import Shape
+from sgg_jax.data.pairs import annotated_pairs, candidate_pairs, recall_shares, sample_pairs
+from sgg_jax.data.scenes import Example, Scene
+from sgg_jax.data.sources import open_store
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.debiasing import STRENGTHS, adjusted_scores, rarity_weights
+from sgg_jax.features import layout
+from sgg_jax.fusion import FUSIONS
+from sgg_jax.models.fusions import bind_fusion
+from sgg_jax.models.mlp_head import mixed
+from sgg_jax.settings import ModelSettings
+from sgg_jax.training.mirroring import mirrored
+from sgg_jax.training.objective import supervised
+
+pytestmark = pytest.mark.usefixtures("only_one_device")
+seeds = st.integers(0, 2**32 - 1)
+
+
+@given(seeds, st.floats(0, 1))
+def test_the_adjusted_best_predicate_maximises_a_blend_of_recall_and_mean_recall(seed, strength):
+    random = np.random.default_rng(seed)
+    scores = random.dirichlet(np.ones(5), 30)
+    counts = (1e6 * scores[:, 1:].sum(axis=0)).astype(int)
+
+    def expected_blend(guesses):
+        hits = np.bincount(guesses, scores[np.arange(30), guesses + 1], 4)
+        totals = scores[:, 1:].sum(axis=0)
+        return (1 - strength) * hits.sum() / totals.sum() + strength * (hits / totals).mean()
+
+    adjusted = adjusted_scores(scores, rarity_weights(counts, strength))
+    np.testing.assert_allclose(adjusted.sum(axis=1), 1, rtol=1e-6)
+    np.testing.assert_array_equal(adjusted[:, 0], scores[:, 0])
+    best = adjusted[:, 1:].argmax(axis=1)
+    for pair, other in np.ndindex(30, 4):
+        changed = np.where(np.arange(30) == pair, other, best)
+        assert expected_blend(changed) <= expected_blend(best) + 1e-7
+
+
+@given(seeds)
+def test_mixing_against_plain_probabilities(seed):
+    random = np.random.default_rng(seed)
+    logits, table = 5 * random.normal(size=(6, 4)), random.dirichlet(np.ones(3), 6)
+    table[0], table[1] = 0, [0, 1, 0]
+    before, after = softmax(logits, axis=1), softmax(mixed(logits, 0.2 * table), axis=1)
+    expected = 0.8 * before[:, 1:] + 0.2 * (1 - before[:, :1]) * table
+    np.testing.assert_allclose(after[1:, 1:], expected[1:], atol=1e-5)
+    np.testing.assert_allclose(after[0], before[0], atol=1e-5)
+
+
+def test_only_a_bounded_fusion_gets_a_tenth_of_the_adjustment(run):
+    bounded = [name for name in FUSIONS if bind_fusion(ModelSettings(fusion=name)).is_bounded()]
+    assert bounded == ["dist", "dist_printed", "mfb_gate"]
+    example, counts = run.examples()[0], run.statistics.predicate_counts
+    for model, power in ((run, 0.1), (sgg_jax.load_run(run.path, "sum"), 1)):
+        ratio = (
+            model.adjusted(1).scores(example).triple_scores / model.scores(example).triple_scores
+        )
+        np.testing.assert_allclose(ratio[0] / ratio[0, 0], (counts[0] / counts) ** power, rtol=1e-4)
+
+
+def test_the_curve_is_each_strengths_own_evaluation_and_auto_takes_its_validation_peak(run):
+    run = sgg_jax.load_run(run.path, "sum")
+    curve = run.evaluate("val", curve=True).adjustment_curve
+    assert [point["strength"] for point in curve] == list(STRENGTHS)
+    assert len({point["mR@100"] for point in curve}) > 1
+    for point in curve[::7]:
+        metrics = run.adjusted(point["strength"]).evaluate("val").metrics
+        assert {**metrics, "strength": point["strength"]} | point == pytest.approx(
+            {**metrics, "strength": point["strength"]}
+        )
+    peak = max(point["F@100"] for point in curve)
+    assert run.adjusted().evaluate("val").metrics["F@100"] == pytest.approx(peak)
+    assert run.adjustment == 0
+    with pytest.raises(SggError, match="strength cannot be 2"):
+        run.adjusted(2)
+
+
+@pytest.mark.parametrize("name", ["freq:small", "best:small"])
+def test_a_run_keeps_its_chosen_strength_and_needs_no_store_for_it(name, tmp_path, command):
+    splits = {"train": random_records(200, 0), "val": random_records(40, 1)}
+    for record in splits["train"][60:]:
+        record["relations"] = [row for row in record["relations"] if row[1] != "above"]
+    store = sgg_jax.extract_store(write_dataset(tmp_path, **splits), "layout", tmp_path)
+    run = sgg_jax.train(tiny_config(store, {"adjustment.enabled": True}, name), tmp_path / "run")
+    assert run.adjustment == run.adjusted().adjustment > 0
+
+    flags = "--workdir", run.path, "--split", "val", "--json", tmp_path / "out.json"
+    assert "strength" in command("evaluate", *flags, "--adjustment", "off", "--curve")[1]
+    off = json.loads((tmp_path / "out.json").read_text())
+    assert command("evaluate", *flags)[0] == 0
+    on = json.loads((tmp_path / "out.json").read_text())
+    assert on["adjustment"] == run.adjustment
+    assert on["metrics"]["F@100"] == pytest.approx(max(p["F@100"] for p in off["adjustment_curve"]))
+    assert on["metrics"]["F@100"] > off["metrics"]["F@100"]
+
+    store.unlink()
+    moved, scene = sgg_jax.load_run(shutil.move(run.path, tmp_path / "moved")), splits["val"][0]
+    counts = [sum(r[1] == p for s in splits["train"] for r in s["relations"]) for p in PREDICATES]
+    ratio = moved.scores(scene).triple_scores / moved.adjusted(0).scores(scene).triple_scores
+    weights = 1 - run.adjustment + run.adjustment * np.mean(counts) / counts
+    np.testing.assert_allclose(ratio / ratio[:, :1], [weights / weights[0]] * len(ratio), rtol=1e-4)
+
+
+def test_an_adjustment_is_never_chosen_without_validation_data(tmp_path):
+    write_dataset(tmp_path, train=random_records(4, 0), test=random_records(4, 1))
+    store = sgg_jax.extract_store(tmp_path, "layout", tmp_path)
+    with pytest.raises(SggError, match="no validation relations to choose the adjustment on"):
+        sgg_jax.train(tiny_config(store, name="best:small"), tmp_path / "run")
+    with pytest.raises(SggError, match="has no 'val' split"):
+        sgg_jax.train(tiny_config(store, name="freq:small"), tmp_path / "freq").adjusted()
+
+
+@pytest.mark.parametrize("name", ["rescagcn:small", "rescagcn_pum:small"])
+def test_the_losses_against_plain_numpy(store, name):
+    changes = {"loss.predicates": "all", "loss.balance": 1.0}
+    changes |= {"pum.sample_weight": 0.0, "pum.entropy_weight": 0.0} if "pum" in name else {}
+    config, split = tiny_config(store, changes, name), open_store(store)["train"]
+    model, variables = new_model(config)
+    scene, features = next(example for example in split if len(example.scene.boxes) == 3)
+    scene = replace(scene, relations=np.array([[0, 1, 1], [0, 1, 1], [0, 3, 1], [2, 2, 0]]))
+    matched = annotated_pairs(scene)
+    pairs = sample_pairs(scene, matched, np.random.default_rng(0), 99, 99)
+    item = Item(0, Example(scene, features), pairs, recall_shares(scene, matched, pairs, 3, 4))
+    batch = pack([[item]], Shape(1, 8, 8, 8), split.spec, len(OBJECTS) + 1)
+    objective = supervised(settings_from(config), split)
+    losses = jax.pmap(lambda b: objective(model, variables, b, jax.random.key(0))[1][0], "devices")
+
+    logits = jax.jit(model.apply)(variables, jax.tree.map(lambda x: x[0], batch))[0][:6]
+    counts = np.bincount(np.concatenate([s.relations[:, 1] for s in split.scenes()]))[1:]
+    # The pairs are (0, 1), (0, 2), (1, 0), (1, 2), (2, 0) and (2, 1).
+    targets = np.array([[0, 2 / 3, 0, 1 / 3], *[[1, 0, 0, 0]] * 3, [0, 0, 1, 0], [1, 0, 0, 0]])
+    targets[:, 1:] *= counts.mean() / counts
+    assert {key: float(value[0]) for key, value in losses(batch).items()} == pytest.approx(
+        {
+            "predicate": -(targets * log_softmax(logits, axis=1)).sum() / 6,
+        },
+        rel=1e-4,
+    )
+
+
+SIDED = Vocabulary(("cup", "left hand", "right hand", "left foot"), ("left of", "on", "right of"))
+
+
+def batch_of(scenes, predicates):
+    items = []
+    for scene, targets in zip(scenes, predicates, strict=True):
+        pairs, shares = candidate_pairs(scene)._replace(predicates=targets), np.eye(4)[targets]
+        items.append(Item(0, Example(scene, layout.extract([scene])), pairs, shares))
+    return jax.tree.map(lambda x: x[0], pack([items], Shape(3, 16, 24, 24), layout.SPEC, 5))
+
+
+@given(seeds)
+def test_a_mirrored_batch_is_the_batch_of_the_mirrored_scenes(seed):
+    random = np.random.default_rng(seed)
+    scenes = []
+    for index, labels in enumerate([[1, 2, 3], [1, 2, 2], [1, 4, 2]]):
+        corners = random.integers(0, 300, (3, 2))
+        boxes = np.float32(np.hstack([corners, corners + random.integers(1, 180, (3, 2))]))
+        scenes.append(Scene(index, 640, 480, boxes, np.array(labels), np.empty((0, 3))))
+    targets = random.integers(0, 4, (3, 6))
+    found = _mirror(batch_of(scenes, targets), np.array([True, False, True]))
+
+    # The second was not chosen, and the third has a class with no mirror.
+    boxes = scenes[0].boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [640, 0, 640, 0]
+    scenes[0] = replace(scenes[0], boxes=np.float32(boxes), labels=np.array([1, 3, 2]))
+    targets[0] = np.array([0, 3, 2, 1])[targets[0]]
+    assert_trees_close(jax.device_get(found), batch_of(scenes, targets), atol=1e-5)
+
+
+_mirror = jax.jit(lambda batch, chosen: mirrored(batch, chosen, layout.SPEC, SIDED))
+
+
+def test_only_features_that_can_be_mirrored_let_left_and_right_change_places():
+    boxes = np.float32([[0, 0, 9, 9], [20, 5, 40, 30]])
+    scenes = [Scene(n, 640, 480, boxes, np.array([1, 1]), np.empty((0, 3))) for n in range(2)]
+    plain = batch_of(scenes, [[1, 3], [2, 0]])
+    expected = _mirror(plain, np.ones(3, bool))
+
+    def after_means(batch):
+        wider = (
+            np.c_[np.full((len(x), 3), 7), x] for x in (batch.roi_features, batch.union_features)
+        )
+        return batch._replace(roi_features=next(wider), union_features=next(wider))
+
+    def mirror(extractor):
+        spec = msgspec.structs.replace(layout.SPEC, extractor=extractor)
+        return jax.device_get(mirrored(after_means(plain), np.ones(3, bool), spec, SIDED))
+
+    assert_trees_close(mirror("resnet"), jax.device_get(after_means(expected)))
+    found = mirror("faster-rcnn")
+    np.testing.assert_array_equal(found.boxes[:4], [*boxes, *expected.boxes[2:4]])
+    np.testing.assert_array_equal(found.predicates, plain.predicates)
+    np.testing.assert_array_equal(found.union_features, after_means(plain).union_features)
+
+
+def test_a_scene_with_a_one_sided_predicate_is_never_mirrored(store):
+    examples, batch = first_batch(store, 2)
+    vocabulary = open_store(store).vocabulary  # it has "left of" and no "right of"
+    batch = batch._replace(predicates=batch.predicates.at[0].set(PREDICATES.index("left of") + 1))
+    found = mirrored(batch, np.ones(3, bool), layout.SPEC, vocabulary)
+    first, second = (len(example.scene.boxes) for example in examples)
+    moved = np.flatnonzero((found.boxes != batch.boxes).any(axis=1))
+    assert moved.tolist() == list(range(first, first + second))
+
+
+def test_the_recommended_recipe_resumes_bit_for_bit(store, tmp_path, one_cpu, monkeypatch):
+    config = tiny_config(store, name="best:small")
+    whole = sgg_jax.train(config, tmp_path / "whole", one_cpu)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        after_step(patch, 7, lambda _: os.kill(os.getpid(), signal.SIGINT))
+        sgg_jax.train(config, tmp_path / "broken", one_cpu)
+    resumed = sgg_jax.train(config, tmp_path / "broken", one_cpu)
+    assert (resumed.step, resumed.adjustment) == (whole.step, whole.adjustment)
+    assert_trees_close(resumed.variables, whole.variables)
