@@ -10,7 +10,7 @@ import platformdirs
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
-_LARGEST_REUSED = 1 << 30
+_LARGEST_REUSED = 2**31 - 1  # the most that mallopt takes
 
 
 def tune_process() -> None:
