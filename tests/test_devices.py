@@ -52,6 +52,7 @@ def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
     changes = {
         "task": task, "batch_size": batch_size, "optimizer.name": "sgd", "sampling.max_pairs": 16,
         "optimizer.rate_per_image": 0.2 / batch_size, "optimizer.warmup_steps": 0, "steps": 3,
+        "model.precision": "float32",
     }  # fmt: skip
     config = tiny_config(tmp_path, changes, f"{name}:small")
     settings, (model, start) = settings_from(config), new_model(config)

@@ -150,7 +150,7 @@ def test_matches_a_plain_version_at_any_batch_size(tmp_path_factory, seed, task,
     }
     expected = {k: v for k, v in expected.items() if task != "sgdet" or k[0] != "A"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(metrics, "_TRIPLES_PER_BATCH", batch)
+        patch.setattr(metrics, "TRIPLES_PER_BATCH", batch)
         actual = score(tmp_path_factory.mktemp("m"), scenes, graphs[::-1], task, zero_shot)
     assert actual.metrics == pytest.approx(expected, abs=1e-9)
 
@@ -206,7 +206,7 @@ def test_a_bad_prediction_names_its_line(tmp_path, change, message):
 
 
 def test_memory_is_flat_in_the_number_of_images(tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "_TRIPLES_PER_BATCH", 5000)
+    monkeypatch.setattr(metrics, "TRIPLES_PER_BATCH", 5000)
     [scene] = random_records(1, 0, fewest=7)
     graph, peaks = random_graph(scene, np.random.default_rng(0)), []
     for count in (100, 100, 1000):

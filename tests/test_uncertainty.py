@@ -30,7 +30,7 @@ from sgg_jax.evaluation.readings import Reading, softmax_draws
 from sgg_jax.models import classifier
 from sgg_jax.models.building import build_model
 from sgg_jax.settings import Effect
-from sgg_jax.training.step import supervised
+from sgg_jax.training.objective import total_loss
 
 SEEDS = [4, 0, 9]
 
@@ -73,7 +73,7 @@ def test_no_sample_and_no_hinge_is_training_on_the_mean_alone(store):
 
     def loss_and_gradient(model, change):
         def loss(params, batch):
-            return supervised(model, {"params": change(params)}, batch, jax.random.key(0))[0]
+            return total_loss(model, {"params": change(params)}, batch, jax.random.key(0))[0]
 
         mapped = jax.vmap(jax.value_and_grad(loss), (None, 0), axis_name=AXIS)
         return jax.jit(mapped)(variables["params"], jax.tree.map(lambda x: x[None], batch))

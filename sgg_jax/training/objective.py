@@ -17,6 +17,16 @@ from sgg_jax.training.mirroring import randomly_mirrored
 from sgg_jax.training.step import Objective, Scalars
 
 
+def total_loss(
+    model: Any, variables: Variables, batch: Batch, key: Array
+) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
+    outputs, averages = model.apply(
+        variables, batch, train=True, rngs={"dropout": key}, mutable=AVERAGES
+    )
+    shares = dict(outputs.losses)
+    return jnp.stack(list(shares.values())).sum(), (shares, averages)
+
+
 def supervised(settings: Settings, split: Split) -> Objective:
     loss, counts = settings.loss, split.predicate_counts()
 
@@ -28,11 +38,7 @@ def supervised(settings: Settings, split: Split) -> Objective:
             batch = randomly_mirrored(batch, coins, split.spec, split.vocabulary)
         if loss != LossSettings():
             batch = batch._replace(predicates=weighted_targets(batch, loss, counts))
-        outputs, averages = model.apply(
-            variables, batch, train=True, rngs={"dropout": key}, mutable=AVERAGES
-        )
-        shares = dict(outputs.losses)
-        return jnp.stack(list(shares.values())).sum(), (shares, averages)
+        return total_loss(model, variables, batch, key)
 
     return objective
 

@@ -17,7 +17,7 @@ from sgg_jax.errors import SggError
 from sgg_jax.models.importing.predictor import import_predictor
 from sgg_jax.models.labelling import final_objects
 from sgg_jax.settings import Effect
-from sgg_jax.training.step import supervised
+from sgg_jax.training.objective import total_loss
 
 MODELS = GOLDEN / "models" if (GOLDEN / "models").is_dir() else GOLDEN
 # What each file's tensors do not say.
@@ -131,7 +131,7 @@ def test_losses_and_gradient(name, task):
     def run(variables, batch):
         def loss(features):
             changed = batch._replace(roi_features=features)
-            return supervised(imported.model, variables, changed, jax.random.key(0))
+            return total_loss(imported.model, variables, changed, jax.random.key(0))
 
         gradient, (shares, _) = jax.grad(loss, has_aux=True)(batch.roi_features)
         return gradient, total(shares)
