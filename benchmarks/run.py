@@ -22,7 +22,7 @@ from commands import megabytes, run_command
 from measuring import Figures
 
 from sgg_jax.devices import Devices
-from sgg_jax.files import write_json
+from sgg_jax.outputs import write_json
 from sgg_jax.process import tune_process
 
 

@@ -15,7 +15,7 @@ from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import evaluate_graphs
 from sgg_jax.evaluation.readings import Reading, to_graph
-from sgg_jax.files import write_json
+from sgg_jax.outputs import write_json
 
 _TEST_IMAGES = 26_446
 

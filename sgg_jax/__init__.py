@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from sgg_jax.report.drawing import draw_graph
     from sgg_jax.report.page import write_report
     from sgg_jax.runs.imported import import_checkpoint
+    from sgg_jax.runs.loading import load_run
     from sgg_jax.runs.photos import predict_photos
-    from sgg_jax.runs.run import Run, load_run
+    from sgg_jax.runs.run import Run
     from sgg_jax.training.loop import train
 
 __all__ = [
@@ -33,7 +34,7 @@ _MODULES = {
     "extract_store": "features.extraction",
     "import_checkpoint": "runs.imported",
     "load_config": "config",
-    "load_run": "runs.run",
+    "load_run": "runs.loading",
     "predict_photos": "runs.photos",
     "train": "training.loop",
     "write_report": "report.page",

@@ -1,14 +1,14 @@
-"""Reading JSON with errors that name the place, and writing files whole or not at all."""
+"""Reading JSON, with errors that name the place."""
 
 import codecs
 import gzip
 import io
-import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
+from zipfile import BadZipFile
 
 import ijson
 import msgspec
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 MAX_LINE_BYTES = 64 << 20
 MAX_JSON_BYTES = 2 << 30
+DAMAGED_ARCHIVE = (ValueError, KeyError, EOFError, BadZipFile, zlib.error)  # from `np.load`
 _UNREADABLE = (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error)
 
 
@@ -28,12 +29,14 @@ def open_file(path: Path, mode: str) -> Any:
     return opener(path, mode)
 
 
-def _decode(text: str, kind: type[T]) -> T:
+def _decode(text: str, kind: type[T], rule: str = "") -> T:
     try:
         # Not strict, because data frames write the index 1 as 1.0 or "1".
         return msgspec.json.decode(text, type=kind, strict=False)
-    except msgspec.DecodeError as error:
+    except msgspec.ValidationError as error:
         raise SggError(str(error)) from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise SggError(f"{error}; {rule}" if rule else str(error)) from None
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, str]]:
@@ -59,7 +62,7 @@ def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
     """Yields `FILE:LINE` and the record on each line."""
     for place, line in read_lines(path):
         with located(place):
-            record = _decode(line, kind)
+            record = _decode(line, kind, "each record must be whole, and on one line")
         yield place, record
 
 
@@ -74,17 +77,17 @@ def stream_json(path: Path, kind: type[T]) -> Iterator[T]:
     """Yields the entries of a file that is one list, however long."""
     with _reading(path) as file:
         for index, value in enumerate(ijson.items(file, "item", use_float=True)):
-            yield _converted(value, kind, f"{path}: entry {index}")
+            yield converted(value, kind, f"{path}: entry {index}")
 
 
 def stream_json_members(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
     """Yields the keys and values of a file that is one object, however long."""
     with _reading(path) as file:
         for key, value in ijson.kvitems(file, "", use_float=True):
-            yield key, _converted(value, kind, f"{path}: entry {key!r}")
+            yield key, converted(value, kind, f"{path}: entry {key!r}")
 
 
-def _converted(value: object, kind: type[T], place: str) -> T:
+def converted(value: object, kind: type[T], place: str) -> T:
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -104,30 +107,3 @@ def _reading(path: Path) -> Iterator[IO[bytes]]:
     except (*_UNREADABLE, ijson.JSONError) as error:
         cause = str(error).partition("\n")[0]
         raise SggError(f"{path}: cut off, or not JSON in UTF-8 ({cause})") from None
-
-
-def check_outputs(
-    outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | None]
-) -> None:
-    taken = {Path(path).resolve(): "an input" for path in inputs if path}
-    for output in filter(None, outputs):
-        if use := taken.get(Path(output).resolve()):
-            raise SggError(f"{output} is also {use}, and would be overwritten")
-        taken[Path(output).resolve()] = "another output"
-
-
-@contextmanager
-def written_whole(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which takes the place of `path` once the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def write_json(path: Path, value: object) -> None:
-    with written_whole(path) as scratch:
-        scratch.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")

@@ -5,6 +5,8 @@ import importlib.util
 import os
 import platform
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import platformdirs
 
@@ -27,8 +29,9 @@ def tune_process() -> None:
 
 def _keep_compiled_code() -> None:
     """The user's own JAX variables win."""
+    folder = platformdirs.user_cache_path("sgg-jax") / "compiled"
     options = {
-        "jax_compilation_cache_dir": str(platformdirs.user_cache_path("sgg-jax") / "compiled"),
+        "jax_compilation_cache_dir": str(folder),
         "jax_compilation_cache_max_size": 2 << 30,
         "jax_persistent_cache_min_compile_time_secs": 0.1,
     }
@@ -38,6 +41,18 @@ def _keep_compiled_code() -> None:
             os.environ[name.upper()] = str(value)
             if "jax" in sys.modules:
                 sys.modules["jax"].config.update(name, value)
+    if os.environ["JAX_COMPILATION_CACHE_DIR"] == str(folder):
+        with suppress(OSError):
+            _drop_cut_off_code(folder)
+
+
+def _drop_cut_off_code(folder: Path) -> None:
+    """JAX writes an entry in place and then its time. After a kill or a full disk between the
+    two, it would never add to the cache again."""
+    names = {path.name for path in folder.iterdir()}
+    for name in names:
+        if name.endswith("-cache") and f"{name.removesuffix('-cache')}-atime" not in names:
+            (folder / name).unlink()
 
 
 def _reuse_freed_memory() -> None:

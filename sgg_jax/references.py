@@ -3,6 +3,7 @@
 A reference is `package.module:function` or `path/to/file.py:function`.
 """
 
+import glob
 import importlib
 import inspect
 import runpy
@@ -44,6 +45,24 @@ def resolve(reference: str) -> Any:
         return getattr(importlib.import_module(source), name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise SggError(f"cannot import {reference!r}: {error}") from None
+
+
+def check_not_brought(reference: str, run: Path) -> None:
+    """A run may come from a stranger, so it must not name code that came with it."""
+    source, folder = reference.rpartition(":")[0], run.resolve()
+    if source.endswith(".py"):
+        # Training records a resolved path. Any other could lead to wherever the run now is.
+        path = Path(source)
+        brought = path != path.resolve() or path.is_relative_to(folder)
+    else:
+        modules = (Path(root, *source.split(".")) for root in sys.path)
+        files = (file for m in modules for file in m.parent.glob(f"{glob.escape(m.name)}*"))
+        brought = any(file.resolve().is_relative_to(folder) for file in files)
+    if brought:
+        raise SggError(
+            f"{run}: its fusion may be code that came with it; if you trust that, pass "
+            f"--fusion {reference}"
+        )
 
 
 def reference_to(function: str | Callable[..., Any]) -> str:

@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,8 @@ jax.config.update("jax_compilation_cache_dir", CACHE.name)
 tune_process()
 # Eight CPU devices stand in for eight GPUs. This must come before JAX's first use.
 jax.config.update("jax_num_cpu_devices", 8)
+# A shell's background job starts with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

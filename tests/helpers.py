@@ -169,3 +169,7 @@ def assert_trees_close(actual, expected, rtol=0.0, atol=0.0):
     ):
         name = jax.tree_util.keystr(path)
         np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, equal_nan=False, err_msg=name)
+
+
+def saved_steps(workdir):
+    return sorted(int(path.name) for path in (workdir / "checkpoints").iterdir())

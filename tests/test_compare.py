@@ -3,6 +3,7 @@
 import base64
 import csv
 import itertools
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import after_step, random_records, write_dataset
+from helpers import after_step, random_records, read_lines, write_dataset
 from scipy import stats
 
 import sgg_jax
@@ -144,6 +145,33 @@ def test_finished_runs_of_one_config_are_seeds_of_one_row(compared, tmp_path):
     assert (found.name, found.by_seed) == ("mine, TDE", row.by_seed)
     with pytest.raises(SggError, match="have the same config and seed"):
         sgg_jax.compare([copies[0], row.runs[0]], out)
+
+
+def test_stored_scores_serve_only_their_own_test_scenes_and_only_if_whole(run, dataset, tmp_path):
+    def images(count):
+        folder = write_dataset(tmp_path / "other", test=read_lines(dataset / "test.jsonl")[:count])
+        return sgg_jax.extract_store(folder, "layout", folder, overwrite=True)
+
+    def compared(data):
+        return sgg_jax.compare([run.path], tmp_path, data=data, samples=1).images
+
+    assert [compared(images(count)) for count in (2, 1)] == [2, 1]
+    for path in (tmp_path / "scores").iterdir():
+        path.write_bytes(path.read_bytes()[:99])
+    assert compared(tmp_path / "other") == 1
+
+
+def test_runs_on_other_features_are_not_seeds_of_one_row(run, tmp_path):
+    def copy(seed, **changes):
+        record = json.loads((run.path / "config.json").read_text()) | changes
+        record["config"]["seed"] = seed
+        path = shutil.copytree(run.path, tmp_path / str(seed))
+        (path / "config.json").write_text(json.dumps(record))
+        return path
+
+    older, other = copy(1, trained_on={}), copy(2, trained_on={"train": {"features": "0"}})
+    assert len(plan_entries([run.path, older], tmp_path, None, {})) == 1
+    assert len(plan_entries([run.path, other], tmp_path, None, {})) == 2
 
 
 def test_a_change_drops_the_settings_that_it_makes_idle(tmp_path):

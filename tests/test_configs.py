@@ -152,9 +152,10 @@ def test_a_config_file_can_define_its_own_fusion(store, tmp_path, command):
     flags = [
         f"--config.{key}={value}" for key, value in {**TINY, "data": store, "steps": 1}.items()
     ]
-    assert command("train", "--config", f"{file}:small", "--workdir", tmp_path, *flags)[0] == 0
+    workdir = tmp_path / "run"
+    assert command("train", "--config", f"{file}:small", "--workdir", workdir, *flags)[0] == 0
 
-    own, plain = sgg_jax.load_run(tmp_path), sgg_jax.load_run(tmp_path, fusion=FUSIONS["sum"])
+    own, plain = sgg_jax.load_run(workdir), sgg_jax.load_run(workdir, fusion=FUSIONS["sum"])
     doubled, single = (
         np.log(run.scores(own.examples()[0], "none").triple_scores) for run in (own, plain)
     )
@@ -162,5 +163,5 @@ def test_a_config_file_can_define_its_own_fusion(store, tmp_path, command):
 
     moved = file.rename(tmp_path / "moved.py")
     with pytest.raises(SggError, match=r"mine.py: no such file"):
-        sgg_jax.load_run(tmp_path)
-    assert sgg_jax.load_run(tmp_path, fusion=f"{moved}:doubled").step == 1
+        sgg_jax.load_run(workdir)
+    assert sgg_jax.load_run(workdir, fusion=f"{moved}:doubled").step == 1

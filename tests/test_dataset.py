@@ -9,11 +9,12 @@ import pytest
 from helpers import write_dataset, write_lines
 
 from sgg_jax import SggError, files
-from sgg_jax.data.dataset import MAX_BOXES, read_dataset
+from sgg_jax.data.dataset import MAX_BOXES, MAX_RELATIONS, read_dataset
+from sgg_jax.data.vocabulary import MAX_CLASSES
 from sgg_jax.data.word_vectors import read_word_vectors
 
 SCENE = {
-    "image_id": 17, "width": 640, "height": 480, "boxes": [[10, 20, 200, 400], [150, 90, 642, 210]],
+    "image_id": 17, "width": 640, "height": 480, "boxes": [[10, 20, 200, 400], [150, 90, 640, 210]],
     "labels": ["man", "café"], "relations": [[0, "near", 1], [0, "near", 1], [0, "above", 1]],
 }  # fmt: skip
 LINE = json.dumps(SCENE, ensure_ascii=False)
@@ -28,6 +29,8 @@ CLASSES = {"objects": ["man", "café"], "predicates": ["near", "above"]}
         f"\r{LINE}\r",
         f"\n  \n{LINE}\n\n",
         unicodedata.normalize("NFD", LINE),
+        json.dumps({**SCENE, "boxes": [[10, 20, 200, 400], [150, 90, 642.5, 210]]}),
+        json.dumps({**SCENE, "image_id": 17.0, "width": "640"}),
         json.dumps({**SCENE, "source": "camera", "file": None}),
         json.dumps({**SCENE, "relations": [[0.0, p, 1.0] for _, p, _ in SCENE["relations"]]}),
     ],
@@ -37,6 +40,8 @@ CLASSES = {"objects": ["man", "café"], "predicates": ["near", "above"]}
         "old mac",
         "blank lines",
         "decomposed accent",
+        "past the border",
+        "other number types",
         "extra keys",
         "float indices",
     ],
@@ -51,6 +56,19 @@ def test_ordinary_files_read_the_same(tmp_path, text, name):
     assert scene.boxes.tolist() == SCENE["boxes"]
     assert scene.labels.tolist() == [1, 2]
     assert scene.relations.tolist() == [[0, 1, 1], [0, 1, 1], [0, 2, 1]]
+
+
+def test_a_box_far_past_the_border_is_kept(tmp_path):
+    boxes = [[-3, -90, 200, 400], [636, 90, 645, 481]]
+    write_dataset(tmp_path, test=[{**SCENE, "boxes": boxes}], **CLASSES)
+    [scene] = read_dataset(tmp_path).splits["test"]
+    assert scene.boxes.tolist() == [[0, -90, 200, 400], [636, 90, 645, 480]]
+
+
+def test_too_many_classes_are_refused(tmp_path):
+    write_dataset(tmp_path, [*map(str, range(MAX_CLASSES + 1))], test=[SCENE])
+    with pytest.raises(SggError, match=r"vocabulary.json: 1,000,001 classes .* the limit"):
+        read_dataset(tmp_path)
 
 
 def test_without_a_vocabulary_the_names_of_all_splits_are_sorted(tmp_path):
@@ -76,6 +94,8 @@ def test_without_a_vocabulary_the_names_of_all_splits_are_sorted(tmp_path):
         ({"boxes": [[0.1, 0.1, 0.5, 0.5], [0, 0, 1, 1]]}, "normalised"),
         ({"boxes": [[0, 0, 9], [0, 0, 9, 9]]}, "length 4"),
         ({"boxes": [[0, 0, 9, 9]] * (MAX_BOXES + 1)}, f"the limit is {MAX_BOXES}"),
+        ({"boxes": [[0.5, 0.5, 0.2, 0.2], [0, 0, 1, 1]]}, "normalised"),
+        ({"relations": [[0, "near", 1]] * (MAX_RELATIONS + 1)}, "100,001 relations; the limit"),
         ({"width": 0}, r"\$.width"),
         ({"width": float("nan")}, "malformed"),
     ],
@@ -92,6 +112,7 @@ def test_a_bad_scene_names_its_file_line_and_cause(tmp_path, change, message):
         ("val.jsonl", LINE[:40].encode(), "val.jsonl:1: .*truncated"),
         ("val.jsonl", LINE.encode("cp1252"), "val.jsonl:1: .*not UTF-8"),
         ("val.jsonl.gz", gzip.compress(LINE.encode(), mtime=0)[:-20], "val.jsonl.gz:1: cut off"),
+        ("val.jsonl", json.dumps(SCENE, indent=2).encode(), "val.jsonl:1: .*on one line"),
         ("notes.txt", b"", "holds no train, val or test file"),
     ],
 )

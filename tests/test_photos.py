@@ -205,7 +205,9 @@ def test_extraction_goes_on_after_a_kill(photos, sampled, tmp_path, monkeypatch)
 
 
 def test_a_store_that_cannot_fit_is_refused_before_any_work(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(10_000))
+    monkeypatch.setattr(
+        "shutil.disk_usage", lambda _: namedtuple("Usage", "total free")(10**9, 10_000)
+    )
     with pytest.raises(SggError, match=r"needs 0\.1 MB, but its disk has 0\.0 MB free"):
         extract(photos, tmp_path / "store.h5")
     assert not list(tmp_path.iterdir())

@@ -22,8 +22,10 @@ def released(version, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize(("version", "task"), [(1, "sgdet"), (2, "predcls")])
-def test_a_run_predicts_what_it_did_and_trains_on(released, task, one_device):
+@pytest.mark.parametrize(
+    ("version", "changes"), [(1, {"task": "sgdet"}), (2, {}), (3, {"loss.balance": 0.5})]
+)
+def test_a_run_predicts_what_it_did_and_trains_on(released, changes, one_device):
     run = sgg_jax.load_run("run")
     expected = json.loads((released / "expected.json").read_text())
     for example, graph in zip(run.examples(), expected, strict=True):
@@ -32,7 +34,7 @@ def test_a_run_predicts_what_it_did_and_trains_on(released, task, one_device):
         scores, wanted = ({tuple(t[:3]): t[3] for t in g["triples"]} for g in (found, graph))
         assert scores == pytest.approx(wanted, rel=1e-4)
     assert run.adjusted(0.5).predict(example) != found
-    sgg_jax.train(tiny_config("store.h5", {"task": task, "steps": 12}), "run", one_device)
+    sgg_jax.train(tiny_config("store.h5", {**changes, "steps": 12}), "run", one_device)
     assert {path.name for path in (released / "run/checkpoints").iterdir()} == {"10", "12"}
 
 

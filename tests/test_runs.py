@@ -184,6 +184,20 @@ def test_a_damaged_run_is_an_error(run, tmp_path, damage, message):
         sgg_jax.load_run(tmp_path / "run")
 
 
+@pytest.mark.parametrize("source", ["run/mine.py", "{}/run/mine.py", "{}/link/mine.py", "run.mine"])
+def test_code_that_came_with_a_run_is_not_run_unasked(run, tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    workdir, reference = shutil.copytree(run.path, tmp_path / "run"), f"{source.format(tmp_path)}:f"
+    (tmp_path / "link").symlink_to(workdir)
+    (workdir / "mine.py").write_text("open('ran', 'w').close()\ndef f(c, v, z):\n    return c + v")
+    edit(workdir, '"dist"', json.dumps(reference))
+    with pytest.raises(SggError, match="code that came with it"):
+        sgg_jax.load_run("run")
+    assert not (tmp_path / "ran").exists()
+    assert sgg_jax.load_run("run", fusion=reference).step and (tmp_path / "ran").exists()
+
+
 def edit(path, old, new):
     (path / "config.json").write_text((path / "config.json").read_text().replace(old, new))
 

@@ -1,13 +1,20 @@
 """The trainer: its schedule, its checkpoints and what it refuses."""
 
-import os
 import shutil
-import signal
 
+import h5py
 import jax
 import numpy as np
 import pytest
-from helpers import after_step, assert_trees_close, random_records, tiny_config, write_dataset
+from helpers import (
+    OBJECTS,
+    after_step,
+    assert_trees_close,
+    random_records,
+    saved_steps,
+    tiny_config,
+    write_dataset,
+)
 from tensorboardX.proto.event_pb2 import Event
 
 import sgg_jax
@@ -39,10 +46,6 @@ def logged(workdir, tag):
             event, data = Event.FromString(data[12:end]), data[end + 4 :]
             values.update((event.step, v.simple_value) for v in event.summary.value if v.tag == tag)
     return values
-
-
-def saved_steps(workdir):
-    return sorted(int(path.name) for path in (workdir / "checkpoints").iterdir())
 
 
 def test_the_papers_optimiser_against_plain_numpy():
@@ -89,18 +92,6 @@ def test_plateaus_lower_the_rate_then_stop_and_the_best_step_is_kept(
     assert logged(tmp_path, "val/R_at_100")[100] == 30
     assert sgg_jax.train(config, tmp_path, one_device).step == 150
     assert saved_steps(tmp_path)[-1] == 400
-
-
-def test_an_interrupted_run_saves_and_resumes_bit_for_bit(
-    run, store, tmp_path, one_cpu, monkeypatch
-):
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        after_step(patch, 7, lambda _: os.kill(os.getpid(), signal.SIGINT))
-        sgg_jax.train(tiny_config(store), tmp_path, one_cpu)
-    assert saved_steps(tmp_path) == [7]
-    resumed = sgg_jax.train(tiny_config(store), tmp_path, one_cpu)
-    assert resumed.step == run.step > 7
-    assert_trees_close(resumed.variables, run.variables)
 
 
 def test_a_loss_that_is_not_finite_stops_training_and_keeps_the_last_checkpoint(
@@ -159,19 +150,32 @@ def test_nothing_recompiles_after_the_first_validation(store, tmp_path, one_devi
     assert set(compiled_at) == {0}
 
 
-def test_resuming_another_config_or_store_is_refused_with_the_difference(run, store, tmp_path):
+def test_resuming_another_config_or_store_is_refused_with_the_difference(
+    run, store, dataset, tmp_path
+):
     workdir = shutil.copytree(run.path, tmp_path / "run")
     with pytest.raises(SggError, match=r"config.model.fusion was 'dist' and is now 'sum'"):
         sgg_jax.train(tiny_config(store, {"model.fusion": "sum"}), workdir)
     other = write_dataset(tmp_path / "other", train=random_records(9, 7))
-    with pytest.raises(SggError, match="the store holds other data"):
+    with pytest.raises(SggError, match=r"holds other data; .*train.scenes was 48 and is now 9"):
         sgg_jax.train(tiny_config(sgg_jax.extract_store(other, "layout", other)), workdir)
+    reordered = write_dataset(shutil.copytree(dataset, tmp_path / "reordered"), OBJECTS[::-1])
+    with pytest.raises(SggError, match=r"objects\[0\] was 'cat' and is now 'table'"):
+        sgg_jax.train(tiny_config(sgg_jax.extract_store(reordered, "layout", reordered)), workdir)
+    # As from the same boxes on retouched photos.
+    with h5py.File(shutil.copy(store, tmp_path / "blurred.h5"), "r+") as file:
+        file["train/roi"][:] *= 0.5
+    with pytest.raises(
+        SggError, match=r"as trained_on.train.features was '\w+' and is now '\w+'\."
+    ):
+        sgg_jax.train(tiny_config(tmp_path / "blurred.h5"), workdir)
+    assert sgg_jax.train(tiny_config(shutil.copy(store, tmp_path / "moved.h5")), workdir).step
     assert_trees_close(sgg_jax.load_run(workdir).variables, run.variables)
 
 
 def test_a_folder_in_use_or_holding_a_dataset_is_left_alone(run, store, dataset, tmp_path):
     with (
-        RunFolder(tmp_path).claimed(RunFolder(run.path).record()),
+        RunFolder(tmp_path).claimed(RunFolder(run.path).record(), run.vocabulary),
         pytest.raises(SggError, match="another process"),
     ):
         sgg_jax.train(tiny_config(store), tmp_path)

@@ -9,6 +9,7 @@ from typing import NoReturn
 from sgg_jax.cli import compare, convert, evaluate, extract, import_checkpoint, predict, train
 from sgg_jax.errors import SggError
 from sgg_jax.process import tune_process
+from sgg_jax.signals import tidy_termination
 
 _COMMANDS = {
     "convert": convert,
@@ -43,7 +44,8 @@ def run(command: str, argv: Sequence[str] | None = None, prog: str | None = None
     log.setLevel(logging.INFO)
     tune_process()
     try:
-        module.main(parser, sys.argv[1:] if argv is None else argv)
+        with tidy_termination():
+            module.main(parser, sys.argv[1:] if argv is None else argv)
     except (SggError, OSError) as error:
         named = (
             isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, get_args
 
 import sgg_jax
 from sgg_jax.cli.flags import ADJUSTMENT, seeds
-from sgg_jax.files import check_outputs, write_json
+from sgg_jax.outputs import check_outputs, write_json
 from sgg_jax.settings import Baseline, EffectKind, Subtract, Task
 
 if TYPE_CHECKING:
@@ -58,20 +58,15 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         parser.error("--predictions needs --annotations and --task")
     if flags.batch_size is not None and flags.batch_size < 1:
         parser.error("--batch-size must be at least 1")
+    check_outputs(
+        (flags.json, flags.save_predictions, flags.save_uncertainty),
+        (flags.predictions, flags.annotations, flags.vocabulary, flags.zero_shot),
+    )
     _report(*(_score_run(flags) if is_run else _score_file(flags)), flags)
 
 
-def _check_outputs(flags: Namespace, *inputs: str | Path | None) -> None:
-    outputs = flags.json, flags.save_predictions, flags.save_uncertainty
-    check_outputs(outputs, (*inputs, flags.zero_shot))
-
-
 def _score_run(flags: Namespace) -> _Scored:
-    from sgg_jax.data.store import store_file
-
     run = sgg_jax.load_run(flags.workdir, flags.fusion)
-    stores = filter(None, (run.config.data, flags.data))
-    _check_outputs(flags, *(store_file(Path(store).expanduser()) for store in stores))
     effect = run.effect(flags.effect, flags.effect_baseline, flags.effect_subtract)
     if flags.adjustment is not None:
         run = run.adjusted(flags.adjustment, effect, flags.data)
@@ -99,7 +94,6 @@ def _score_run(flags: Namespace) -> _Scored:
 
 
 def _score_file(flags: Namespace) -> _Scored:
-    _check_outputs(flags, flags.predictions, flags.annotations, flags.vocabulary)
     evaluation = sgg_jax.evaluate_predictions(
         flags.predictions,
         flags.annotations,

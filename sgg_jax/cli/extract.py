@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 import sgg_jax
+from sgg_jax.outputs import readable_size
 from sgg_jax.settings import Precision
 
 
@@ -28,4 +29,4 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--training-pairs", type=int, metavar="N", help="unions an image; default: 512 KB's worth")
     add("--only-detections", action="store_true", help="leave out the annotated boxes' features")
     store = sgg_jax.extract_store(**vars(parser.parse_args(argv)))
-    print(f"wrote {store} ({store.stat().st_size / 1e6:,.1f} MB)")
+    print(f"wrote {store} ({readable_size(store.stat().st_size)})")

@@ -17,14 +17,15 @@ from sgg_jax.data.sources import open_store
 from sgg_jax.data.store import Split
 from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.matching import Protocol
-from sgg_jax.evaluation.metrics import KS, Evaluation
+from sgg_jax.evaluation.metrics import KS, Evaluation, metric_names
+from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.models.compatibility import check_effect
-from sgg_jax.runs.run import Run, checked_seeds, load_run
+from sgg_jax.runs.loading import load_run
+from sgg_jax.runs.run import Run
 from sgg_jax.settings import Effect, Settings, checked
 from sgg_jax.training.loop import train
 
 _log = logging.getLogger(__name__)
-_NAMES = "R", "ngR", "mR", "ngmR", "mR_pooled", "zR", "ngzR", "F", *(f"mR_{t}" for t in THIRDS)
 _SHOWN = "R@100", "mR@100", "F@100", "ngR@100", "zR@100", "A@100"
 _SHOWN_FOR_VRD = "predicate@50", "relationship@50", "relationship@100", "phrase@50", "phrase@100"
 
@@ -90,9 +91,7 @@ def compare(
 
 
 def _checked_metrics(metrics: Sequence[str] | None, protocol: Protocol) -> list[str]:
-    names = [*_NAMES, *["A"] * (protocol.task != "sgdet")]
-    if protocol.vrd:
-        names += ["relationship", "phrase", *["predicate"] * (protocol.task == "predcls")]
+    names = [*metric_names(protocol), "F", *(f"mR_{third}" for third in THIRDS)]
     known = {f"{name}@{k}".casefold(): f"{name}@{k}" for name in names for k in KS}
     known["or_gain"] = "oR_gain"
     for key in metrics or ():
@@ -123,11 +122,12 @@ def _shared_split(entries: Sequence[Entry], test: Test, adjust: bool) -> Split:
     for source in dict.fromkeys(test.data or entry.settings.data for entry in entries):
         with open_store(source, entries[0].settings.task == "sgdet") as store:
             splits[store.name] = store[test.split]
-            if adjust and not test.data:
-                store["val"]
+            if adjust and not test.data and "val" not in store.splits:
+                raise SggError(f"{store.name}: has no 'val' split to choose the adjustment on")
     (first, scenes), *others = splits.items()
+    expected = _annotations(scenes) if others else None
     for name, other in others:
-        if other.vocabulary != scenes.vocabulary or _annotations(other) != _annotations(scenes):
+        if other.vocabulary != scenes.vocabulary or _annotations(other) != expected:
             raise SggError(
                 f"{first} and {name} differ in their {test.split} scenes or classes; "
                 "give --data STORE to score all models on one"

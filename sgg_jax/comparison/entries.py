@@ -39,20 +39,22 @@ def plan_entries(
     """A model is a run folder, or `CONFIG[:PRESET][+KEY=VALUE...]`, to be trained in `folder`."""
     entries: list[Entry] = []
     finished: dict[object, list[tuple[Path, Settings]]] = {}
-    for model in dict.fromkeys(map(str, models)):
+    names = dict.fromkeys(map(str, models))
+    records = {m: RunFolder(Path(m).expanduser()).record() for m in names if _names_a_run(m)}
+    # A run of formats 1 to 3 does not describe its features, and joins one that does.
+    described = {r.store_fingerprint: r.trained_on for r in records.values() if r.trained_on}
+    for model in names:
         path = Path(model).expanduser()
-        if not _names_a_run(model):
+        if model not in records:
             entries.append(_to_train(model, folder, seeds or DEFAULT_SEEDS, changes))
             continue
-        record = RunFolder(path).record()
+        record = records[model]
         if not is_finished(path):
             raise SggError(f"{path}: is unfinished; repeat its train.py command to finish it")
         shared = msgspec.structs.replace(record.config, seed=0, data="", photos=None)
         # Imported checkpoints share their settings, but are not seeds of one another.
-        kind = (
-            shared,
-            path.resolve() if record.store_fingerprint == IMPORTED else record.store_fingerprint,
-        )
+        data = path.resolve() if record.store_fingerprint == IMPORTED else record.store_fingerprint
+        kind = shared, data, str(record.trained_on or described.get(record.store_fingerprint))
         if kind not in finished:
             entries.append(Entry("", record.config))
         finished.setdefault(kind, []).append((path, record.config))
@@ -78,14 +80,14 @@ def _to_train(model: str, folder: Path, seeds: Sequence[int], shared: Mapping[st
     if "seed" in {**shared, **own}:
         raise SggError("give the seeds as --seeds, and not in the config")
     runs: dict[Path, ConfigDict | None] = {}
+    defaults = flattened(Settings())
     with located(model):
         for seed in seeds:
             config = overridden(load_config(name), {**shared, **own, "seed": seed})
             settings = settings_from(config)
             # What a change switches off no longer needs the config's own values.
-            defaults = flattened(Settings())
-            idle = {key for key, _ in ignored_settings(settings)} - {*shared, *own}
             if own:
+                idle = {key for key, _ in ignored_settings(settings)} - {*shared, *own}
                 settings = settings_from(overridden(config, {key: defaults[key] for key in idle}))
             check_settings(settings)
             runs[folder / run_name(name, settings, listed)] = config

@@ -1,6 +1,7 @@
 """Evaluates a run once, and keeps the result so that a comparison can go on after a stop."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -12,8 +13,9 @@ import numpy as np
 
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.outcomes import Outcomes
-from sgg_jax.files import written_whole
+from sgg_jax.files import DAMAGED_ARCHIVE
 from sgg_jax.fusion import FUSIONS
+from sgg_jax.outputs import written_whole
 from sgg_jax.runs.run import Run
 
 
@@ -30,8 +32,8 @@ def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
     """With the outcomes, and unless the run is adjusted, with the curve of every strength."""
     path = folder / f"{_digest(run, effect, test)}.npz"
     # A user's own fusion may have been edited since.
-    if path.exists() and run.config.model.fusion in FUSIONS:
-        with np.load(path, allow_pickle=False) as arrays:
+    if run.config.model.fusion in FUSIONS:
+        with suppress(OSError, *DAMAGED_ARCHIVE), np.load(path, allow_pickle=False) as arrays:
             evaluation = msgspec.json.decode(arrays["evaluation"].tobytes(), type=Evaluation)
             return replace(evaluation, outcomes=Outcomes(*(arrays[k] for k in Outcomes._fields)))
     evaluation = run.evaluate(
@@ -53,7 +55,7 @@ def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
 def _digest(run: Run, effect: str, test: Test) -> str:
     """Of everything that a result depends on."""
     with run.store(test.data) as store:
-        about = version("sgg-jax"), store.fingerprint, test[1:], effect, run.adjustment, run.config
+        about = version("sgg-jax"), store.identity(), test[1:], effect, run.adjustment, run.config
     digest = hashlib.sha256(msgspec.json.encode(about))
     for array in jax.tree.leaves(run.variables):
         digest.update(np.ascontiguousarray(array).data)

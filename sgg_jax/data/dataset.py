@@ -9,18 +9,32 @@ import msgspec
 import numpy as np
 from jaxtyping import Float, Int
 
+from sgg_jax.boxes import Boxes, extent
 from sgg_jax.data.scenes import ImageId, Scene
 from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError, located
-from sgg_jax.files import read_json_lines
+from sgg_jax.files import converted, read_json_lines
 
 SPLITS = ("train", "val", "test")
-MAX_BOXES = 300
+UNFINISHED = ".unfinished"  # lies in a dataset while convert.py puts its files in place
+MAX_BOXES, MAX_RELATIONS = 300, 100_000
+_SLIP = 0.1  # of a box's side. Clipping so little leaves it a match for the box as given.
 
 Coordinate = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 Box = tuple[Coordinate, Coordinate, Coordinate, Coordinate]
 Side = Annotated[float, msgspec.Meta(ge=1, le=1e9)]
 BoxIndex = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+
+
+def check_limit(items: Sequence[Any], limit: int, kind: str) -> None:
+    if len(items) > limit:
+        raise SggError(f"{len(items):,} {kind}; the limit is {limit:,} an image")
+
+
+def _within_border(boxes: Boxes, width: float, height: float) -> Boxes:
+    """An edge far past the border is meant, as for an object that is partly out of view."""
+    clipped = boxes.clip(0, (width, height) * 2)
+    return np.where(np.abs(boxes - clipped) <= _SLIP * np.tile(extent(boxes), 2), clipped, boxes)
 
 
 class ObjectsRecord(msgspec.Struct, gc=False):
@@ -30,11 +44,15 @@ class ObjectsRecord(msgspec.Struct, gc=False):
     boxes: list[Box]
     labels: list[str]
 
+    def check_one_a_box(self, **lists: Sequence[Any] | None) -> None:
+        for key, values in lists.items():
+            if values is not None and len(values) != len(self.boxes):
+                raise SggError(f"{len(self.boxes)} boxes but {len(values)} {key}")
+
     def arrays(
         self, index: ClassIndex
     ) -> tuple[Float[np.ndarray, "objects 4"], Int[np.ndarray, " objects"]]:
-        if len(self.boxes) != len(self.labels):
-            raise SggError(f"{len(self.boxes)} boxes but {len(self.labels)} labels")
+        self.check_one_a_box(labels=self.labels)
         labels = np.array([index[name] for name in self.labels], np.int32)
         return np.array(self.boxes, np.float32).reshape(-1, 4), labels
 
@@ -42,16 +60,21 @@ class ObjectsRecord(msgspec.Struct, gc=False):
         self, vocabulary: Vocabulary, width: float, height: float
     ) -> tuple[Float[np.ndarray, "objects 4"], Int[np.ndarray, " objects"]]:
         """For boxes that a model will read."""
-        if len(self.boxes) > MAX_BOXES:
-            raise SggError(f"{len(self.boxes)} boxes; the limit is {MAX_BOXES} an image")
+        check_limit(self.boxes, MAX_BOXES, "boxes")
+        if self.boxes and max(map(max, self.boxes)) < 1.5 and min(width, height) > 2:
+            raise SggError("the boxes look normalised to [0, 1]; give them in pixels")
+        past_border = []
         for number, (x1, y1, x2, y2) in enumerate(self.boxes):
             if x2 < x1 or y2 < y1:
                 raise SggError(
-                    f"box {number}, {[x1, y1, x2, y2]}, is inverted; boxes are x1, y1, x2, y2"
+                    f"box {number}, {[x1, y1, x2, y2]}, is inverted; boxes are x1, y1, x2, y2, "
+                    "with no width or height"
                 )
+            if x1 < 0 or y1 < 0 or x2 > width or y2 > height:
+                past_border.append(number)
         boxes, labels = self.arrays(vocabulary.object_index)
-        if len(boxes) and boxes.max() < 1.5 and min(width, height) > 2:
-            raise SggError("the boxes look normalised to [0, 1]; give them in pixels")
+        if past_border:
+            boxes[past_border] = _within_border(boxes[past_border], width, height)
         return boxes, labels
 
     def indexed(self, rows: Sequence[Any], index: ClassIndex) -> Int[np.ndarray, "rows 3"]:
@@ -74,6 +97,7 @@ class SceneRecord(ObjectsRecord, gc=False, omit_defaults=True):
 
     def scene(self, vocabulary: Vocabulary) -> Scene:
         boxes, labels = self.checked_arrays(vocabulary, self.width, self.height)
+        check_limit(self.relations, MAX_RELATIONS, "relations")
         relations = self.indexed(self.relations, vocabulary.predicate_index)
         return Scene(
             self.image_id, self.width, self.height, boxes, labels, relations, self.file or ""
@@ -104,10 +128,7 @@ def read_scenes(path: Path, vocabulary: Vocabulary) -> Iterator[Scene]:
 def parse_record(record: Mapping[str, Any], kind: type[Parsed]) -> Parsed:
     """Reads a dictionary in a line's format, which may hold arrays and paths."""
     fields = msgspec.to_builtins(dict(record), enc_hook=_plain)
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise SggError(f"not a scene: {error}") from None
+    return converted(fields, kind, "not a scene")
 
 
 def _plain(value: Any) -> Any:
@@ -133,6 +154,8 @@ class Dataset:
 def read_dataset(folder: Path) -> Dataset:
     if not folder.is_dir():
         raise SggError(f"{folder}: no such dataset folder")
+    if (folder / UNFINISHED).exists():
+        raise SggError(f"{folder}: is unfinished; repeat the convert.py command to finish it")
     files: dict[str, Path] = {}
     for split in SPLITS:
         found = [p for end in ("jsonl", "jsonl.gz") if (p := folder / f"{split}.{end}").exists()]

@@ -32,8 +32,7 @@ class DetectionsRecord(ObjectsRecord, gc=False):
     scores: list[Confidence]
 
     def scene(self, image: Scene, vocabulary: Vocabulary) -> Scene:
-        if len(self.scores) != len(self.boxes):
-            raise SggError(f"{len(self.boxes)} boxes but {len(self.scores)} scores")
+        self.check_one_a_box(scores=self.scores)
         boxes, labels = self.checked_arrays(vocabulary, image.width, image.height)
         scores = np.array(self.scores, np.float32)
         return replace(detected_scene(image, boxes), labels=labels, scores=scores)

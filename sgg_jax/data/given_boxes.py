@@ -54,11 +54,10 @@ class GivenBoxes:
         with located(place):
             if entry.labels is None and needs_labels:
                 raise SggError("has no `labels`, which this run needs with its boxes")
-            if entry.scores is not None and len(entry.scores) != count:
-                raise SggError(f"{count} boxes but {len(entry.scores)} scores")
             check_size(size, (int(photo.width), int(photo.height)))
             names = [self._vocabulary.objects[0]] * count if entry.labels is None else entry.labels
             record = ObjectsRecord(0, entry.boxes, names)
+            record.check_one_a_box(scores=entry.scores)
             boxes, labels = record.checked_arrays(self._vocabulary, *size)
         return replace(
             photo,

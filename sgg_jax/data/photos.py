@@ -70,7 +70,7 @@ def photos_in(folder: Path) -> Photos:
     def photo(scene: Scene) -> Path:
         if not scene.file:
             raise SggError("has no `file`; without photos, use --extractor layout")
-        return folder / scene.file
+        return folder / scene.file.replace("\\", "/")
 
     return photo
 

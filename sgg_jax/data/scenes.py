@@ -1,14 +1,17 @@
 """A scene, its features, and the order of its pairs."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 from jaxtyping import Float, Int
+
+from sgg_jax.errors import SggError
 
 ImageId = int | str
 Count = TypeVar("Count", int, np.ndarray)
@@ -70,6 +73,25 @@ class Features(NamedTuple):
     boxes_per_class: Float[np.ndarray, "objects #classes 4"] | None = None
     # Present where `union` is only a sample: its rows' places in `union_pairs`, in rising order.
     union_rows: Int[np.ndarray, " unions"] | None = None
+
+
+def check_finite(
+    kind: str, rows: Float[np.ndarray, "rows ..."], counts: Iterable[int], scenes: Iterable[Scene]
+) -> None:
+    """`rows` has `counts` rows for each of `scenes` in turn."""
+    if rows.dtype == np.float16:
+        # NumPy is slow in half precision. These are the bits of infinity, and NaN's are above.
+        signed, unsigned = (rows.view(bits).max(initial=0) for bits in (np.int16, np.uint16))
+        if signed < 0x7C00 and unsigned < 0xFC00:
+            return
+    elif np.isfinite(rows).all():
+        return
+    row = np.argwhere(~np.isfinite(rows))[0, 0]
+    scene = next(s for s, end in zip(scenes, accumulate(counts), strict=True) if row < end)
+    raise SggError(
+        f"image {scene.image_id!r}: its {kind} features hold NaN, or a value too large for "
+        "half precision (65,504)"
+    )
 
 
 class FeatureSpec(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,10 +1,8 @@
 """What the training split says about classes: the frequency table and the triples seen."""
 
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -13,7 +11,8 @@ from sgg_jax import boxes
 from sgg_jax.data.scenes import Scene, ordered_pairs
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.files import written_whole
+from sgg_jax.files import DAMAGED_ARCHIVE
+from sgg_jax.outputs import written_whole
 
 MAX_TABLE_ENTRIES = 1 << 30
 
@@ -53,7 +52,7 @@ class Statistics:
                 # Runs of formats 1 and 2 counted only the relations in the table.
                 totals = arrays.get("predicate_counts", counts.sum(axis=(0, 1))[1:])
                 return cls(counts, arrays["seen_triples"], arrays["cooccurrence"], totals)
-        except (ValueError, KeyError, EOFError, BadZipFile, zlib.error):
+        except DAMAGED_ARCHIVE:
             raise SggError(f"{path}: damaged or cut off") from None
 
 
@@ -66,6 +65,23 @@ def class_triples(
     return triples
 
 
+def triple_codes(triples: Int[np.ndarray, "triples 3"]) -> Int[np.ndarray, " triples"]:
+    """One number for each triple of classes. MAX_CLASSES fits in 20 bits."""
+    subject, predicate, object_ = triples.astype(np.int64, copy=False).T
+    return subject << 42 | predicate << 21 | object_
+
+
+def table_shape(vocabulary: Vocabulary) -> tuple[int, int, int]:
+    classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
+    if classes * classes * predicates > MAX_TABLE_ENTRIES:
+        raise SggError(
+            f"{classes - 1:,} object classes and {predicates - 1:,} predicates need a frequency "
+            f"table of more than {MAX_TABLE_ENTRIES:,} entries, which is the limit; keep the "
+            "commonest, as convert.py's --objects and --predicates do"
+        )
+    return classes, classes, predicates
+
+
 def count_statistics(
     scenes: Iterable[Scene], vocabulary: Vocabulary, overlapping_only: bool = True
 ) -> Statistics:
@@ -75,12 +91,7 @@ def count_statistics(
     has such a relation. The background count is one plus the number of overlapping pairs,
     annotated or not. Every relation counts as seen, overlapping or not.
     """
-    classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
-    if classes * classes * predicates > MAX_TABLE_ENTRIES:
-        raise SggError(
-            f"{classes - 1} object classes and {predicates - 1} predicates need a frequency "
-            f"table of more than {MAX_TABLE_ENTRIES:,} entries, which is the limit"
-        )
+    classes, _, predicates = table_shape(vocabulary)
     counts = np.zeros((classes, classes, predicates), np.int32)
     counts[..., 0] = 1
     seen = np.zeros(counts.shape, bool)

@@ -5,7 +5,9 @@ docs/data.md describes the layout. Any change to it needs a new FORMAT_VERSION.
 
 import math
 import os
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Self
 
@@ -30,6 +32,7 @@ from sgg_jax.errors import SggError
 
 FORMAT = "sgg-jax feature store"
 FORMAT_VERSION = 2
+_SUMMED_SCENES = 32
 DETECTIONS, EXTRACTOR, PROGRESS = "detections", "extractor", "scenes_done"
 
 
@@ -138,6 +141,20 @@ class Split:
     def predicate_counts(self) -> Int[np.ndarray, " predicates"]:
         return np.bincount(self._relations[:, 1] - 1, minlength=len(self.vocabulary.predicates))
 
+    def summary(self) -> dict[str, int | str]:
+        """What a person can tell two splits apart by, with a checksum of some boxes' features."""
+        checksum = 0
+        for index in range(0, len(self), len(self) // _SUMMED_SCENES + 1):
+            objects = slice(*self._seen_offsets[index : index + 2].tolist())
+            for rows in (rows for key, rows in self._features.items() if key != "union"):
+                checksum = zlib.crc32(rows[objects].tobytes(), checksum)
+        return {
+            "scenes": len(self),
+            "boxes": int(self.object_counts.sum()),
+            "relations": len(self._relations),
+            "features": f"{checksum:08x}",
+        }
+
     def scenes(self) -> Iterator[Scene]:
         return map(self.scene, range(len(self)))
 
@@ -151,11 +168,23 @@ class Store:
     def __init__(self, source: Path | IO[bytes], name: str, detections: bool = False) -> None:
         """With `detections`, a split's examples have the detector's boxes."""
         self.name, self._detections = name, detections
-        try:
+        with self._reading():
             self._file = h5py.File(source, "r")
-        except OSError as error:
-            raise SggError(f"{name}: not a readable feature store ({error})") from None
-        attributes = self._file.attrs
+            try:
+                self._read_attributes()
+            except BaseException:
+                self._file.close()
+                raise
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, RuntimeError, ValueError) as error:  # h5py raises them all
+            raise SggError(f"{self.name}: not a readable feature store ({error})") from None
+
+    def _read_attributes(self) -> None:
+        name, attributes = self.name, self._file.attrs
         if attributes.get("format") != FORMAT:
             raise SggError(f"{name}: an HDF5 file, but not a feature store made by extract.py")
         if attributes["format_version"] > FORMAT_VERSION:
@@ -171,20 +200,28 @@ class Store:
         self.splits: tuple[str, ...] = tuple(name for name in self._file if name in SPLITS)
         self.photos: str = attributes.get("photos", "")  # the dataset, where it was at extraction
 
+    def identity(self) -> tuple[str | int, ...]:
+        """Changes with anything in the store, where the fingerprint leaves out the test split."""
+        if self._file.driver != "sec2":
+            return self.name, self.fingerprint
+        file = Path(self._file.filename).stat()
+        return self.name, file.st_size, file.st_mtime_ns
+
     def extractor_weights(self) -> bytes:
         return self._file[EXTRACTOR][:].tobytes()
 
     def __getitem__(self, split: str) -> Split:
         if split not in self.splits:
             raise SggError(f"{self.name}: has no {split!r} split, only {', '.join(self.splits)}")
-        if self._detections and DETECTIONS not in self._file[split]:
-            raise SggError(
-                f"{self.name}: SGDet needs stored detections; give extract.py --detector NAME "
-                "or --detections FILE"
-            )
         if not self._detections and not self._file.attrs.get("annotated", True):
             raise SggError(f"{self.name}: was made with --only-detections, so it serves only SGDet")
-        return Split(split, self._file[split], self.spec, self.vocabulary, self._detections)
+        with self._reading():
+            if self._detections and DETECTIONS not in self._file[split]:
+                raise SggError(
+                    f"{self.name}: SGDet needs stored detections; give extract.py --detector NAME "
+                    "or --detections FILE"
+                )
+            return Split(split, self._file[split], self.spec, self.vocabulary, self._detections)
 
     def __enter__(self) -> Self:
         return self

@@ -8,7 +8,6 @@ import hashlib
 import logging
 import math
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,9 +21,19 @@ from jaxtyping import Int
 from tqdm import tqdm
 
 from sgg_jax.data.dataset import Dataset
-from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene, offsets, union_count
+from sgg_jax.data.scenes import (
+    Example,
+    Features,
+    FeatureSpec,
+    Scene,
+    check_finite,
+    offsets,
+    union_count,
+)
 from sgg_jax.data.store import DETECTIONS, EXTRACTOR, FORMAT, FORMAT_VERSION, PROGRESS
 from sgg_jax.errors import SggError
+from sgg_jax.outputs import check_room, exclusive, readable_size, replace_durably, writing_to
+from sgg_jax.signals import deferred_signals
 
 _log = logging.getLogger(__name__)
 _BUFFER_BYTES = 8 << 20
@@ -105,14 +114,26 @@ def write_store(target: Path | IO[bytes], contents: Contents, extract: Extract) 
         _fill(file, contents, extract, show_progress=False)
 
 
-def write_store_file(target: Path, contents: Contents, extract: Extract, start_over: bool) -> None:
+def check_vacant(target: Path, overwrite: bool) -> None:
+    if target.exists() and not overwrite:
+        raise SggError(f"{target}: already exists; pass --overwrite to replace it")
+
+
+def write_store_file(target: Path, contents: Contents, extract: Extract, overwrite: bool) -> None:
     """Works in `TARGET.partial`, which takes the target's place once it is whole.
 
-    Unfinished work of another kind is discarded only with `start_over`.
+    Unfinished work of another kind is discarded only with `overwrite`.
     """
-    partial, plan = target.with_name(f"{target.name}.partial"), _plan(contents)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    found, done = _unfinished(partial)
+    partial, lock = (target.with_name(f"{target.name}.{end}") for end in ("partial", "lock"))
+    # HDF5's own lock is often switched off on clusters.
+    with exclusive(lock, f"{target}: another process is writing this store"), writing_to(partial):
+        check_vacant(target, overwrite)
+        _finish(partial, contents, extract, overwrite)
+        replace_durably(partial, target)
+
+
+def _finish(partial: Path, contents: Contents, extract: Extract, start_over: bool) -> None:
+    plan, (found, done) = _plan(contents), _unfinished(partial)
     if found != plan:
         if done and not start_over:
             raise SggError(
@@ -123,12 +144,9 @@ def write_store_file(target: Path, contents: Contents, extract: Extract, start_o
         done = 0
     total = sum(map(len, contents.dataset.splits.values()))
     size = contents.size()
-    needed = size * (1 - done / max(total, 1))
-    free = shutil.disk_usage(target.parent).free
-    if needed > free:
-        raise SggError(f"{target}: needs {_amount(needed)}, but its disk has {_amount(free)} free")
+    check_room(partial, size * (1 - done / max(total, 1)))
     resumed = f", going on after {done:,} of {total:,} scenes" if done else ""
-    _log.info("the store will take up to %s%s", _amount(size), resumed)
+    _log.info("the store will take up to %s%s", readable_size(size), resumed)
     with h5py.File(partial, "r+" if found == plan else "x") as file:
         try:
             if found != plan:
@@ -139,11 +157,6 @@ def write_store_file(target: Path, contents: Contents, extract: Extract, start_o
             if PROGRESS not in file or not file[PROGRESS][()]:
                 partial.unlink()
             raise
-    partial.replace(target)
-
-
-def _amount(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
 def _plan(contents: Contents) -> str:
@@ -156,9 +169,10 @@ def _unfinished(partial: Path) -> tuple[str | None, int]:
     """Its plan and the scenes done. A file that was cut off while it was laid out has neither."""
     try:
         with h5py.File(partial, "r+") as file:
-            return file.attrs["plan"], int(file[PROGRESS][()])
-    except BlockingIOError:
-        raise SggError(f"{partial}: another process is writing this store") from None
+            same_format = file.attrs["format_version"] == FORMAT_VERSION
+            return file.attrs["plan"] if same_format else None, int(file[PROGRESS][()])
+    except (BlockingIOError, PermissionError):
+        raise
     except (OSError, KeyError):
         return None, 0
 
@@ -213,14 +227,17 @@ def _fill(file: h5py.File, contents: Contents, extract: Extract, show_progress: 
         committed_at = time.monotonic()
 
     commit()
-    with tqdm(desc="extract", total=total, initial=done, unit="scene", disable=hidden) as bar:
+    bar = tqdm(desc="extract", total=total, initial=done, unit="scene", disable=hidden)
+    with deferred_signals() as signals, bar:
         try:
             for name, scenes in contents.dataset.splits.items():
                 writer = _SplitWriter(file[name], contents, scenes, min(done - before, len(scenes)))
                 for seen in extract(name, writer.written):
-                    due = time.monotonic() - committed_at > _COMMIT_SECONDS
-                    done += writer.add(seen, now=due)
+                    stopping, due = bool(signals), time.monotonic() - committed_at > _COMMIT_SECONDS
+                    done += writer.add(seen, now=due or stopping)
                     bar.update()
+                    if stopping:
+                        return
                     if due:
                         commit()
                 before += len(scenes)
@@ -298,17 +315,12 @@ class _SplitWriter:
     def _write(
         self, group: h5py.Group, each: Sequence[Features], objects: int, unions: int
     ) -> None:
+        scenes = self._scenes[self.written : self.written + len(each)]
         for key, parts in zip(Features._fields, zip(*each, strict=True), strict=True):
             if parts[0] is None:
                 continue
             array, start = group[key], unions if key.startswith("union") else objects
             with np.errstate(over="ignore"):
                 rows = np.concatenate(parts, dtype=array.dtype)
-            if not np.isfinite(rows).all():
-                row = np.argwhere(~np.isfinite(rows))[0, 0]
-                index = np.searchsorted(offsets([len(p) for p in parts]), row, side="right") - 1
-                raise SggError(
-                    f"image {self._scenes[self.written + index].image_id!r}: its {key} features "
-                    "hold NaN, or a value too large for half precision (65,504)"
-                )
+            check_finite(key, rows, map(len, parts), scenes)
             array[start : start + len(rows)] = rows

@@ -1,8 +1,9 @@
 """Class names and their indices. Index 0 is the background, so the first name has index 1."""
 
+import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +16,16 @@ from sgg_jax.errors import SggError, located
 from sgg_jax.files import read_json
 
 FILE_NAME = "vocabulary.json"
+MAX_CLASSES = 1_000_000  # of either kind
 
 
 def _canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
+
+
+def _check_count(classes: int) -> None:
+    if classes > MAX_CLASSES:
+        raise SggError(f"{classes:,} classes of one kind; the limit is {MAX_CLASSES:,}")
 
 
 class ClassIndex(dict[str, int]):
@@ -32,6 +39,7 @@ class ClassIndex(dict[str, int]):
         name = _canonical(name)
         if name not in self and not self._grow:
             raise SggError(f"the {self._kind} {name!r} is not in the vocabulary")
+        _check_count(len(self) + (name not in self))
         return self.setdefault(name, len(self) + 1)
 
     def renumbering(self, names: Sequence[str]) -> Int[np.ndarray, " classes"]:
@@ -43,6 +51,9 @@ class ClassIndex(dict[str, int]):
 class Vocabulary:
     objects: tuple[str, ...]
     predicates: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        _check_count(max(len(self.objects), len(self.predicates)))
 
     @cached_property
     def object_index(self) -> ClassIndex:
@@ -59,6 +70,15 @@ class Vocabulary:
         return Vocabulary(
             (*self.objects, *sorted(new_objects)), (*self.predicates, *sorted(new_predicates))
         )
+
+    def changes_in(self, other: "Vocabulary") -> Iterator[str]:
+        """The first difference in each list."""
+        for kind in ("objects", "predicates"):
+            names = itertools.zip_longest(getattr(self, kind), getattr(other, kind))
+            for index, (old, new) in enumerate(names):
+                if old != new:
+                    yield f"vocabulary.{kind}[{index}] was {old!r} and is now {new!r}"
+                    break
 
 
 class _Listed(msgspec.Struct):

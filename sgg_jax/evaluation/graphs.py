@@ -9,11 +9,12 @@ import msgspec
 import numpy as np
 from jaxtyping import Float, Int
 
-from sgg_jax.data.dataset import BoxIndex, ObjectsRecord, read_records
+from sgg_jax.data.dataset import BoxIndex, ObjectsRecord, check_limit, read_records
 from sgg_jax.data.scenes import ImageId
 from sgg_jax.data.vocabulary import ClassIndex, Vocabulary
 from sgg_jax.errors import SggError, located
 
+MAX_PREDICTED_BOXES = 20_000  # one-stage models give two boxes a triple
 Score = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 
 
@@ -61,11 +62,11 @@ def read_graphs(
     empty = True
     for place, record in read_records(path, _GraphRecord):
         with located(place):
+            check_limit(record.boxes, MAX_PREDICTED_BOXES, "boxes")
             boxes, labels = record.arrays(objects)
             triples = record.indexed(record.triples, predicates)
-            listed = None if record.box_scores is None else np.array(record.box_scores)
-            if listed is not None and len(listed) != len(boxes):
-                raise SggError(f"{len(boxes)} boxes but {len(listed)} box_scores")
+            record.check_one_a_box(box_scores=record.box_scores)
+        listed = None if record.box_scores is None else np.array(record.box_scores)
         scores = np.array([row[3] for row in record.triples], np.float64)
         empty = False
         yield place, Graph(record.image_id, boxes, labels, triples, scores, listed)

@@ -1,20 +1,22 @@
 """Ranks a batch of graphs, and finds the first triple that matches each true relation."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from sgg_jax.boxes import enclosing, iou
 from sgg_jax.data.scenes import Scene, offsets
-from sgg_jax.data.statistics import class_triples
+from sgg_jax.data.statistics import class_triples, triple_codes
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.settings import Task
 
 IOU_THRESHOLD = 0.5
+_MATCHES_AT_ONCE = 1 << 16
 UNMATCHED = np.iinfo(np.int32).max
 Rank = Int[np.ndarray, " relations"]
 
@@ -25,6 +27,8 @@ class Protocol:
     vrd: int | None = None  # for VRD's metrics, how many predicates a pair may offer
 
     def __post_init__(self) -> None:
+        if self.task not in get_args(Task):
+            raise SggError(f"unknown task {self.task!r}; choose from {', '.join(get_args(Task))}")
         if self.vrd is not None and self.vrd < 1:
             raise SggError("a pair must offer at least one predicate")
 
@@ -41,7 +45,7 @@ class Matches(NamedTuple):
     constrained: Rank  # among each pair's best predicate
     unconstrained: Rank  # among all triples
     annotated: Rank  # among the best predicates of the annotated pairs
-    phrase: Rank  # as the first, where only the box around both ends must overlap
+    phrase: Rank  # in VRD: as the first, where only the box around both ends must overlap
 
 
 class _Triples(NamedTuple):
@@ -61,6 +65,9 @@ class _Triples(NamedTuple):
         joined[:, ::2] += starts[image, None]
         boxes = np.concatenate([image.boxes for image in images]).astype(np.float64)
         return cls(image, joined, boxes, np.concatenate([i.labels for i in images]), starts)
+
+    def ends(self, index: np.ndarray) -> Float[np.ndarray, "triples 2 4"]:
+        return self.boxes[self.rows[index, ::2]]
 
     def take(self, index: np.ndarray) -> "_Triples":
         return self._replace(image=self.image[index], rows=self.rows[index])
@@ -89,14 +96,16 @@ def match(
     ranks = np.stack([_rank_within_image(guess.image, listed) for listed in lists])
 
     near = np.flatnonzero(ranks.min(axis=0, initial=UNMATCHED) < depth)
-    guess_row, truth_row = _same_classes(guess.take(near), truth)
-    guess_row = near[guess_row]
-    own, true = guess.boxes[guess.rows[guess_row, ::2]], truth.boxes[truth.rows[truth_row, ::2]]
-    both = (iou(own, true) >= IOU_THRESHOLD).all(axis=1)
-    around = iou(*(enclosing(ends[:, 0], ends[:, 1]) for ends in (own, true))) >= IOU_THRESHOLD
     first = np.full((4, len(truth.rows)), UNMATCHED)
-    for ranking, close, found in zip([*ranks, ranks[0]], [both] * 3 + [around], first, strict=True):
-        np.minimum.at(found, truth_row[close], ranking[guess_row[close]])
+    for guess_row, truth_row in _same_classes(guess.take(near), truth):
+        guess_row = near[guess_row]
+        own, true = guess.ends(guess_row), truth.ends(truth_row)
+        both = (iou(own, true) >= IOU_THRESHOLD).all(axis=1)
+        for ranking, found in zip(ranks, first, strict=False):
+            np.minimum.at(found, truth_row[both], ranking[guess_row[both]])
+        if protocol.vrd:
+            around = iou(*(enclosing(e[:, 0], e[:, 1]) for e in (own, true))) >= IOU_THRESHOLD
+            np.minimum.at(first[3], truth_row[around], ranks[0, guess_row[around]])
     return Matches(truth.image, class_triples(truth.rows, truth.labels), *first)
 
 
@@ -130,14 +139,18 @@ def given_boxes(
 
 def _same_classes(
     guess: _Triples, truth: _Triples
-) -> tuple[Int[np.ndarray, " matches"], Int[np.ndarray, " matches"]]:
-    """Every (guess, truth) of one image and the same three classes."""
-    columns = [np.column_stack([t.image, class_triples(t.rows, t.labels)]) for t in (guess, truth)]
-    sizes = np.maximum(*(part.max(axis=0, initial=0) for part in columns)) + 1
-    guess_key, truth_key = (np.ravel_multi_index(tuple(part.T), sizes) for part in columns)
-
+) -> Iterator[tuple[Int[np.ndarray, " matches"], Int[np.ndarray, " matches"]]]:
+    """Every (guess, truth) of one image and the same three classes, a bounded number at a time."""
+    guessed, true = (triple_codes(class_triples(t.rows, t.labels)) for t in (guess, truth))
+    # Renumbered, so that an image fits in the key too. The last stands for any other classes.
+    known, true = np.unique(np.append(true, np.iinfo(np.int64).max), return_inverse=True)
+    place = np.searchsorted(known, guessed)
+    guess_key = guess.image * len(known) + np.where(known[place] == guessed, place, true[-1])
+    truth_key = truth.image * len(known) + true[:-1]
     by_key = np.argsort(truth_key)
     first, end = (np.searchsorted(truth_key[by_key], guess_key, side) for side in ("left", "right"))
-    guess_row = np.repeat(np.arange(len(guess_key)), end - first)
-    truth_row = by_key[np.arange(len(guess_row)) + (first - offsets(end - first)[:-1])[guess_row]]
-    return guess_row, truth_row
+    starts = offsets(end - first)
+    cuts = np.searchsorted(starts, np.arange(_MATCHES_AT_ONCE, starts[-1], _MATCHES_AT_ONCE))
+    for low, high in itertools.pairwise([0, *cuts, len(first)]):
+        rows = np.repeat(np.arange(low, high), (end - first)[low:high])
+        yield rows, by_key[np.arange(starts[low], starts[high]) - starts[rows] + first[rows]]

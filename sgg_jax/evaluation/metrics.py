@@ -1,6 +1,5 @@
 """The recall metrics, summed over batches and divided once. docs/metrics.md defines each."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -17,9 +16,6 @@ from sgg_jax.evaluation.outcomes import Outcomes
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
 KS = (20, 50, 100)
-_ORDER = (
-    "R", "ngR", "mR", "ngmR", "mR_pooled", "zR", "ngzR", "A", "predicate", "phrase", "relationship",
-)  # fmt: skip
 BY_PREDICATE = "mR", "ngmR", "mR_pooled"
 TRIPLES_PER_BATCH = 50_000
 Prediction = TypeVar("Prediction")
@@ -101,6 +97,15 @@ class Terms(NamedTuple):
     hits: Bool[np.ndarray, "relations ks"]
 
 
+def metric_names(protocol: Protocol) -> list[str]:
+    """In the order of a table. F, which comes from R and mR, follows them."""
+    names = ["R", "ngR", "mR", "ngmR", "mR_pooled", "zR", "ngzR"]
+    names += ["A"] * (protocol.task != "sgdet")
+    if protocol.vrd:
+        names += [*["predicate"] * (protocol.task == "predcls"), "phrase", "relationship"]
+    return names
+
+
 def recall_terms(
     found: Matches, protocol: Protocol, unseen: Bool[np.ndarray, " relations"]
 ) -> dict[str, Terms]:
@@ -121,13 +126,9 @@ def recall_terms(
         terms[f"{prefix}mR"] = within_images(rank, predicate)
         terms[f"{prefix}zR"] = within_images(rank, overall, unseen)
     terms["mR_pooled"] = pooled(found.constrained, predicate)
-    if protocol.task != "sgdet":
-        terms["A"] = pooled(found.annotated)
-    if protocol.vrd:
-        terms |= {"relationship": pooled(found.constrained), "phrase": pooled(found.phrase)}
-    if protocol.vrd and protocol.task == "predcls":
-        terms["predicate"] = terms["A"]
-    return terms
+    terms["A"] = terms["predicate"] = pooled(found.annotated)
+    terms |= {"relationship": pooled(found.constrained), "phrase": pooled(found.phrase)}
+    return {name: terms[name] for name in metric_names(protocol)}
 
 
 def harmonic_mean(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -154,9 +155,10 @@ class Totals:
         self, predicates: Sequence[str], protocol: Protocol, zero_shot: ZeroShot | None
     ) -> None:
         self._predicates, self._protocol, self._zero_shot = predicates, protocol, zero_shot
-        self._means = defaultdict(
-            lambda: _Mean(1), {name: _Mean(len(predicates)) for name in BY_PREDICATE}
-        )
+        self._means = {
+            name: _Mean(len(predicates) if name in BY_PREDICATE else 1)
+            for name in metric_names(protocol)
+        }
         self._without_triples = 0
 
     def unseen(self, found: Matches) -> Bool[np.ndarray, " relations"]:
@@ -171,7 +173,7 @@ class Totals:
 
     def combine(self, summed: Callable[[np.ndarray], np.ndarray]) -> None:
         self._without_triples = int(summed(np.array(self._without_triples)))
-        for mean in (self._means[name] for name in _ORDER):
+        for mean in self._means.values():
             mean.sums, mean.counts = summed(mean.sums), summed(mean.counts).astype(np.int64)
 
     def evaluation(self) -> Evaluation:
@@ -179,9 +181,9 @@ class Totals:
         if not images:
             raise SggError("no scene has a true relation, so there is nothing to recall")
         values = {
-            name: self._means[name].percent().mean(axis=0)
-            for name in _ORDER
-            if self._means[name].counts.any()
+            name: mean.percent().mean(axis=0)
+            for name, mean in self._means.items()
+            if mean.counts.any()
         }
         values["F"] = harmonic_mean(values["R"], values["mR"])
         metrics = {key: v for name, row in values.items() for key, v in _by_k(name, row).items()}

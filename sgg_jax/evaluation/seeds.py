@@ -1,5 +1,7 @@
 """Scores several predictions of each scene: their mean and spread, and oracle recall."""
 
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from sgg_jax.data.scenes import Scene
+from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.matching import UNMATCHED, Matches, Protocol, match
 from sgg_jax.evaluation.metrics import KS, Evaluation, PredicateRecall, Totals, batches
@@ -15,7 +18,17 @@ from sgg_jax.evaluation.objects import ObjectTotals
 from sgg_jax.evaluation.outcomes import Outcomes
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
+MAX_SEEDS = 100
 _CUTS = (*KS, UNMATCHED)
+
+
+def checked_seeds(seeds: Iterable[int]) -> list[int]:
+    chosen = [operator.index(seed) for seed in itertools.islice(seeds, MAX_SEEDS + 1)]
+    if not 0 < len(chosen) <= MAX_SEEDS or not all(0 <= seed < 2**32 for seed in chosen):
+        raise SggError(f"give 1 to {MAX_SEEDS} seeds, each from 0 to {2**32 - 1}")
+    if len(set(chosen)) < len(chosen):
+        raise SggError(f"a seed repeats in {chosen}, and would give the same prediction twice")
+    return chosen
 
 
 class Samples(NamedTuple):

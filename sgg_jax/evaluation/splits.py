@@ -3,9 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import IO
 
-import msgspec
 import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
@@ -20,13 +18,8 @@ from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
-from sgg_jax.evaluation.readings import (
-    Reading,
-    for_each_seed,
-    softmax_draws,
-    to_graph,
-    uncertainty_record,
-)
+from sgg_jax.evaluation.readings import Reading, for_each_seed, softmax_draws, to_graph
+from sgg_jax.evaluation.saving import NO_FILES, PredictionFiles
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.models.building import Variables
@@ -50,8 +43,7 @@ def evaluate_split(
     adjustment: float = 0,
     curve: bool = False,
     outcomes: bool = False,
-    save_to: IO[bytes] | None = None,
-    save_uncertainty_to: IO[bytes] | None = None,
+    files: PredictionFiles = NO_FILES,
 ) -> Evaluation:
     """Scores in the split's numbering, extended by the classes that only the model has.
 
@@ -96,11 +88,8 @@ def evaluate_split(
             graphs = [
                 renumbered(to_graph(reading, per_pair=protocol.per_pair)) for reading in readings
             ]
-            if save_to is not None:
-                save_to.write(graphs[0].line(classes))
-            if save_uncertainty_to is not None:
-                record = uncertainty_record(for_each_seed(readings, seeds or [0]), model_vocabulary)
-                save_uncertainty_to.write(msgspec.json.encode(record) + b"\n")
+            files.add_graph(graphs[0], classes)
+            files.add_readings(for_each_seed(readings, seeds or [0]), model_vocabulary)
             draws = (
                 softmax_draws(readings[0], seeds) if seeds and len(seeds) > len(readings) else []
             )

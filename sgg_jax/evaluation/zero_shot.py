@@ -6,13 +6,10 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, Int
 
+from sgg_jax.data.statistics import triple_codes
 from sgg_jax.data.vocabulary import ClassIndex
 from sgg_jax.errors import located
 from sgg_jax.files import read_json
-
-
-def _codes(triples: Int[np.ndarray, "triples 3"]) -> Int[np.ndarray, " triples"]:
-    return triples.astype(np.int64) @ np.array([1 << 42, 1 << 21, 1])
 
 
 @dataclass(frozen=True)
@@ -24,7 +21,7 @@ class ZeroShot:
 
     @classmethod
     def all_but(cls, seen_triples: Int[np.ndarray, "triples 3"]) -> "ZeroShot":
-        return cls(np.unique(_codes(seen_triples)), seen=True)
+        return cls(np.unique(triple_codes(seen_triples)), seen=True)
 
     @classmethod
     def read(cls, path: Path, objects: ClassIndex, predicates: ClassIndex) -> "ZeroShot":
@@ -32,10 +29,10 @@ class ZeroShot:
         names = read_json(path, list[tuple[str, str, str]])
         with located(path):
             triples = [(objects[s], predicates[p], objects[o]) for s, p, o in names]
-        return cls(np.unique(_codes(np.array(triples).reshape(-1, 3))), seen=False)
+        return cls(np.unique(triple_codes(np.array(triples).reshape(-1, 3))), seen=False)
 
     def holds(self, triples: Int[np.ndarray, "triples 3"]) -> Bool[np.ndarray, " triples"]:
         first, end = (
-            np.searchsorted(self.codes, _codes(triples), side) for side in ("left", "right")
+            np.searchsorted(self.codes, triple_codes(triples), side) for side in ("left", "right")
         )
         return (end > first) != self.seen

@@ -15,7 +15,7 @@ from sgg_jax.data.pairs import assigned_labels, assigned_pairs, sample_pairs
 from sgg_jax.data.photos import Photos, check_photo
 from sgg_jax.data.scenes import Example, Scene, scene_seed, union_count, union_rows
 from sgg_jax.data.store import store_file
-from sgg_jax.data.store_writer import Contents, DetectionRoom, Seen, write_store_file
+from sgg_jax.data.store_writer import Contents, DetectionRoom, Seen, check_vacant, write_store_file
 from sgg_jax.errors import SggError
 from sgg_jax.features import layout
 from sgg_jax.features.extractors import Detector, Extractor, View
@@ -59,8 +59,7 @@ def extract_store(
     if training_pairs is not None and training_pairs < 2:
         raise SggError("--training-pairs must be at least 2")
     target = store_file(Path(out).expanduser())
-    if target.exists() and not overwrite:
-        raise SggError(f"{target}: already exists; pass --overwrite to replace it")
+    check_vacant(target, overwrite)
 
     scenes = dataset_of(str(dataset))
     supplied = read_detections(Path(detections).expanduser(), scenes) if detections else None
@@ -87,7 +86,7 @@ def extract_store(
         extract = partial(_from_photos, contents, using, photos, supplied, finder)
     else:
         extract = partial(_from_layout, contents, supplied)
-    write_store_file(target, contents, extract, start_over=overwrite)
+    write_store_file(target, contents, extract, overwrite)
     return target
 
 

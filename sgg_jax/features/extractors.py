@@ -140,6 +140,13 @@ class View:
         features = self.features(scene, sampler)
         return with_supplied_logits(Example(scene, features), self._extractor.vocabulary)
 
+    def given(self, scene: Scene, as_detections: bool) -> Example:
+        """For a user's own boxes. Detections with no labels get the detector's logits."""
+        if as_detections and scene.labels.all():
+            return self.supplied(scene)
+        per_class = scene.boxes[:, None] if as_detections else None
+        return Example(scene, self.features(scene)._replace(boxes_per_class=per_class))
+
     def detect(self) -> Found:
         detector = self._detector
         assert detector and self._photo

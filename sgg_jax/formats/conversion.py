@@ -3,22 +3,23 @@
 import inspect
 import logging
 import os
-import tempfile
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import msgspec
 from tqdm import tqdm
 
-from sgg_jax.data.dataset import SPLITS, SceneRecord, parse_record
+from sgg_jax.data.dataset import SPLITS, UNFINISHED, SceneRecord, parse_record
 from sgg_jax.data.vocabulary import FILE_NAME
 from sgg_jax.errors import SggError, located
-from sgg_jax.files import write_json
 from sgg_jax.formats import coco, gqa, vg150, visual_genome, vrd
 from sgg_jax.formats.source import Annotations, Source
+from sgg_jax.outputs import exclusive, replace_durably, write_json, writing_to
+from sgg_jax.signals import deferred_signals
 
 _log = logging.getLogger(__name__)
 READERS: dict[str, Callable[..., Annotations]] = {
@@ -60,24 +61,47 @@ def convert(
     if min([val_images or 0, *options.values()]) < 0:
         raise SggError("a number of classes or images cannot be negative")
     folder = Path(out).expanduser()
-    old = [path for name in _DATASET_FILES if (path := folder / name).exists()]
-    if old and not overwrite:
-        raise SggError(f"{old[0]}: already exists; pass --overwrite to replace the dataset")
+    _replaceable(folder, overwrite)
 
     files = Source(*(Path(path).expanduser() for path in (source, images) if path is not None))
     annotations = READERS[format](files, **options)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+    busy = f"{folder}: another process is writing this dataset"
+    with exclusive(folder / ".lock", busy), writing_to(folder), _scratch(folder) as scratch:
+        old = _replaceable(folder, overwrite)
         scenes = checked_scenes(annotations, val_images, source)
-        sizes = _write(scenes, Path(scratch), folder.resolve(), files.has_photos)
+        sizes = _write(scenes, scratch, folder.resolve(), files.has_photos)
         if not sizes:
             raise SggError(f"{source}: holds no scene")
-        write_json(Path(scratch, FILE_NAME), annotations.vocabulary)
-        for path in old:
-            path.unlink()
-        for path in sorted(Path(scratch).iterdir(), reverse=True):
-            path.replace(folder / path.name)
+        write_json(scratch / FILE_NAME, annotations.vocabulary)
+        with deferred_signals():
+            (folder / UNFINISHED).touch()
+            for path in old:
+                path.unlink()
+            for path in sorted(scratch.iterdir(), reverse=True):  # the vocabulary is first
+                replace_durably(path, folder / path.name)
+            (folder / UNFINISHED).unlink()
     return sizes
+
+
+def _replaceable(folder: Path, overwrite: bool) -> list[Path]:
+    if (folder / "config.json").exists() and (folder / "checkpoints").exists():
+        raise SggError(f"{folder}: is a run, whose vocabulary would be lost; use another --out")
+    old = [path for name in _DATASET_FILES if (path := folder / name).exists()]
+    if old and not overwrite and not (folder / UNFINISHED).exists():
+        raise SggError(f"{old[0]}: already exists; pass --overwrite to replace the dataset")
+    return old
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """Its name is fixed, so that what a killed conversion left is removed by the next."""
+    scratch = folder / ".partial"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch)
 
 
 def checked_scenes(

@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable, Iterator
 from html import escape
 from pathlib import Path
+from warnings import catch_warnings, filterwarnings
 
 import matplotlib
 import numpy as np
@@ -12,12 +13,13 @@ from matplotlib.figure import Figure
 
 from sgg_jax.comparison.bootstrap import CONFIDENCE
 from sgg_jax.comparison.results import Comparison
-from sgg_jax.files import written_whole
+from sgg_jax.outputs import written_whole
 from sgg_jax.report import comparison_figures as figures
 from sgg_jax.report import run_figures
 from sgg_jax.report.comparison_tables import Table, as_csv, as_latex, as_markdown, subject, tables
 from sgg_jax.runs.curves import logged_curves
-from sgg_jax.runs.run import Run, SceneInput, load_run
+from sgg_jax.runs.loading import load_run
+from sgg_jax.runs.run import Run, SceneInput
 from sgg_jax.settings import Settings
 
 _MOST_PER_SECTION = 4  # of the figures that are drawn for each row
@@ -74,7 +76,9 @@ def _table(table: Table) -> str:
 
 def _image(figure: Figure, title: str) -> str:
     """With no date and no random ids, so that the same results give the same page."""
-    with matplotlib.rc_context({"svg.hashsalt": ""}):
+    # As text, a name in any script is drawn with the browser's fonts.
+    with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}), catch_warnings():
+        filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     data = base64.b64encode(svg.getvalue()).decode()
     return f'<img alt="{escape(title)}" src="data:image/svg+xml;base64,{data}">'

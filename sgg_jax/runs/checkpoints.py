@@ -1,6 +1,9 @@
 """Orbax checkpoints: the two newest, to resume from, and the best on validation, to evaluate."""
 
-from collections.abc import Sequence
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,6 +12,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from sgg_jax.errors import SggError
+from sgg_jax.outputs import check_room
+from sgg_jax.runs.checksums import verify, write_checksums
+
+_METADATA_BYTES = 1 << 20
 
 
 class _KeepListed(ocp.checkpoint_managers.PreservationPolicy):
@@ -19,34 +26,83 @@ class _KeepListed(ocp.checkpoint_managers.PreservationPolicy):
         return [checkpoint.step in self.steps for checkpoint in checkpoints]
 
 
+@contextmanager
+def _plain_path(folder: Path) -> Iterator[Path]:
+    """Orbax takes its folder's path for a glob pattern, and under `lr[2]` would save no weight."""
+    if not re.search(r"[*?[\\]", folder.as_posix()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, folder.name)).symlink_to(folder)
+        yield link
+
+
+def _cause(error: Exception) -> str:
+    """Without the pages of settings and source lines that TensorStore appends."""
+    return re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
+
+
 class Checkpoints:
     """Each checkpoint has named pytrees and a JSON `progress`, whose `best_step` is kept too."""
 
     def __init__(self, folder: Path, read_only: bool = False) -> None:
-        self._folder, self._keep = folder, _KeepListed()
+        self._folder, self._keep, self._open = folder, _KeepListed(), ExitStack()
+        self._saving = 0, 0  # the step being written, and its best step
         options = ocp.CheckpointManagerOptions(
             save_root_metadata=False,
             create=not read_only,
             cleanup_tmp_directories=not read_only,
             preservation_policy=self._keep,
+            async_options=ocp.AsyncOptions(post_finalization_callback=self._add_checksums),
         )
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        folder.mkdir(exist_ok=True)
+        plain = self._open.enter_context(_plain_path(folder.resolve()))
+        self._manager = self._open.enter_context(ocp.CheckpointManager(plain, options=options))
+
+    def _add_checksums(self) -> None:
+        """Orbax calls this in the background, before the checkpoint gets its name."""
+        step, best_step = self._saving
+        [unnamed] = self._folder.glob(f"{step}{ocp.path.step.TMP_DIR_SUFFIX}*")
+        write_checksums(unnamed, best_step)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A save's failure shows at the next call that waits for it."""
+        try:
+            yield
+        except (SggError, OSError, ValueError) as error:  # TensorStore raises the last
+            raise SggError(
+                f"cannot save step {self._saving[0]} in {self._folder} ({_cause(error)}). Earlier "
+                "checkpoints are kept, and the same command goes on from them"
+            ) from error
 
     def latest_step(self) -> int | None:
         return self._manager.latest_step()
 
     def save(self, step: int, progress: dict[str, Any], **trees: Any) -> None:
         """The writing goes on in the background, so give trees that no step will donate."""
-        self._manager.wait_until_finished()
-        self._keep.steps = {step, progress["best_step"]}
+        self.wait()
+        self._saving = step, progress["best_step"]
+        self._keep.steps = set(self._saving)
         if (previous := self.latest_step()) is not None:
             self._keep.steps |= {previous, self.progress(previous)["best_step"]}
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         arguments = ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items)
-        self._manager.save(step, args=arguments, force=True)
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees)) + _METADATA_BYTES
+        with self._writing():
+            # Orbax would find out later, and log hundreds of tracebacks.
+            check_room(self._folder / str(step), size)
+            self._manager.save(step, args=arguments, force=True)
+
+    def wait(self) -> None:
+        with self._writing():
+            self._manager.wait_until_finished()
 
     def progress(self, step: int) -> dict[str, Any]:
         return self._restore(step, "progress", ocp.args.JsonRestore())
+
+    def newest_progress(self) -> dict[str, Any]:
+        return self.progress(self.latest_step() or 0)
 
     def tree(self, step: int, name: str, like: Any) -> Any:
         """Restores NumPy arrays with the structure and shapes of `like`, or fails."""
@@ -63,15 +119,22 @@ class Checkpoints:
         return restored
 
     def _restore(self, step: int, name: str, arguments: Any) -> Any:
-        self._manager.wait_until_finished()
+        self.wait()
         try:
+            verify(self._folder / str(step), name)
             return self._manager.restore(step, args=ocp.args.Composite(**{name: arguments}))[name]
+        except SggError as error:
+            raise SggError(
+                f"cannot read {name}: {error}. The run's train.py command goes back to a whole "
+                "checkpoint, if there is one"
+            ) from None
         except Exception as error:  # Orbax and TensorStore raise many kinds
-            cause = " ".join(str(error).split())[:300]
-            raise SggError(f"{self._folder / str(step)}: cannot read {name} ({cause})") from error
+            place = self._folder / str(step)
+            raise SggError(f"{place}: cannot read {name} ({_cause(error)})") from error
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._manager.close()
+        with self._writing():
+            self._open.close()

@@ -1,16 +1,48 @@
-"""Reads back what a run logged for TensorBoard."""
+"""A run's losses and validation metrics, in TensorBoard's files."""
 
 import struct
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.summary import scalar
 
+from sgg_jax.outputs import writing_to
 from sgg_jax.runs.folder import RunFolder
 
 # A record is its length, a checksum, the event and another checksum.
 _HEADER, _FOOTER = struct.Struct("<QI"), 4
+
+
+class CurveWriter:
+    """SummaryWriter's thread would die on a full disk, and leave training waiting for ever."""
+
+    def __init__(self, folder: Path, steps_done: int) -> None:
+        folder.mkdir(exist_ok=True)
+        self._folder = folder
+        self._events = EventsWriter(str(folder.resolve() / "events"), f".{steps_done:09}")
+        # What a killed run logged after its last checkpoint is about to be logged again.
+        self._add(steps_done + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._add(step, summary=scalar(name.replace("@", "_at_"), value))
+
+    def _add(self, step: int, **content: Any) -> None:
+        with writing_to(self._folder):
+            self._events.write_event(Event(wall_time=time.time(), step=step, **content))
+
+    def flush(self) -> None:
+        with writing_to(self._folder):
+            self._events.flush()
+
+    def close(self) -> None:
+        with writing_to(self._folder):
+            self._events.close()
 
 
 def logged_curves(workdir: Path) -> dict[str, dict[int, float]]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
 import msgspec
 
 from sgg_jax.data.scenes import FeatureSpec
@@ -12,10 +11,12 @@ from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.features.loading import RUN_FILE
-from sgg_jax.files import read_json, write_json, written_whole
+from sgg_jax.files import read_json
+from sgg_jax.outputs import exclusive, write_json, written_whole
+from sgg_jax.runs.checksums import saved_steps
 from sgg_jax.settings import Settings, flattened
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 IMPORTED = "imported"  # in place of the fingerprint of a store
 
 
@@ -27,6 +28,8 @@ class RunRecord(_Versioned, frozen=True):
     config: Settings
     features: FeatureSpec
     store_fingerprint: str
+    # `Split.summary` of the splits that training reads. Formats 1 to 3 have none.
+    trained_on: dict[str, dict[str, int | str]] = {}
 
 
 class RunFolder:
@@ -49,7 +52,7 @@ class RunFolder:
         return read_json(self._record, RunRecord)
 
     def has_checkpoint(self) -> bool:
-        return any(path.name.isdigit() for path in self.checkpoints.glob("*"))
+        return bool(saved_steps(self.checkpoints))
 
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(self._vocabulary)
@@ -66,16 +69,11 @@ class RunFolder:
             scratch.write_bytes(weights)
 
     @contextmanager
-    def claimed(self, record: RunRecord) -> Iterator[None]:
+    def claimed(self, record: RunRecord, vocabulary: Vocabulary) -> Iterator[None]:
         """Holds the folder for training: a new run, or the same run again."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise SggError(f"{self.path}: another process is training this run") from None
-        with lock:
+        with exclusive(self.path / ".lock", f"{self.path}: another process is training this run"):
             if self._record.exists():
-                self._check_same_run(record)
+                self._check_same_run(self.record(), record, vocabulary)
             elif taken := [
                 p for p in (self._vocabulary, self._statistics, self.checkpoints) if p.exists()
             ]:
@@ -83,19 +81,22 @@ class RunFolder:
             write_json(self._record, record)
             yield
 
-    def _check_same_run(self, record: RunRecord) -> None:
-        old, new = (flattened(msgspec.to_builtins(r)) for r in (self.record(), record))
-        # The store is known by its fingerprint. A cosine and a second stage depend on `steps`.
+    def _check_same_run(self, stored: RunRecord, record: RunRecord, vocabulary: Vocabulary) -> None:
+        # With no checkpoint there is nothing to lose, as after a run that failed at its start.
+        if not self.has_checkpoint():
+            return
+        old, new = (flattened(msgspec.to_builtins(r)) for r in (stored, record))
+        # The store is known by its contents. A cosine and a second stage depend on `steps`.
         fixed = record.config.optimizer.schedule == "cosine" or record.config.reinforcement.steps
-        free = ["format_version", "config.data", "config.photos", *["config.steps"] * (not fixed)]
+        free = ("format_version", "config.data", "config.photos", *["config.steps"] * (not fixed))
+        free += ("trained_on",) * (not stored.trained_on)
         changes = [
             "the store holds other data" if key == "store_fingerprint"
             else f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
             for key in old | new
-            if old.get(key) != new.get(key) and key not in free
+            if old.get(key) != new.get(key) and not key.startswith(free)
         ]  # fmt: skip
-        # With no checkpoint there is nothing to lose, as after a run that failed at its start.
-        if changes and any(self.checkpoints.glob("*")):
+        if changes := [*changes, *self.vocabulary().changes_in(vocabulary)]:
             raise SggError(
                 f"{self.path}: cannot resume, as {'; '.join(changes)}. Use another --workdir"
             )

@@ -14,8 +14,9 @@ from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Scene, pair_rows
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.readings import Reading, to_graph
+from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.features.extractors import View
-from sgg_jax.runs.run import Run, checked_seeds
+from sgg_jax.runs.run import Run
 from sgg_jax.settings import Effect
 
 PICTURE_SUFFIX = ".graph.png"
@@ -58,14 +59,10 @@ def predict_photos(
     def example(scene: Scene) -> Example:
         photo = read_photo(Path(scene.file)) if finder or extractor.network else None
         view = View(extractor, scene, photo, finder)
-        if task != "sgdet":
-            scene = _of_known_classes(view.detect().scene) if finder else scene
-            return Example(scene, view.features(scene))
-        if finder:
+        if finder and task == "sgdet":
             return view.detected()
-        if scene.labels.all():
-            return view.supplied(scene)
-        return Example(scene, view.features(scene)._replace(boxes_per_class=scene.boxes[:, None]))
+        scene = _of_known_classes(view.detect().scene) if finder else scene
+        return view.given(scene, as_detections=task == "sgdet")
 
     examples = prefetched(example, scenes, extractor.threads)
     return (

@@ -1,21 +1,16 @@
-"""A trained model, loaded from its run folder."""
+"""A trained model: its predictions and its scores."""
 
 import copy
-import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 import flax.linen as nn
-import msgspec
 import numpy as np
 from jaxtyping import Float, Int
 
-from sgg_jax import references
 from sgg_jax.data.dataset import SceneRecord, parse_record
 from sgg_jax.data.detections import DetectionsRecord
 from sgg_jax.data.photos import photos_in, scene_photo
@@ -31,31 +26,21 @@ from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.readings import Reading, for_each_seed, to_graph, uncertainty_record
+from sgg_jax.evaluation.saving import prediction_files
+from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.features import layout
 from sgg_jax.features.completion import with_every_union
 from sgg_jax.features.extractors import Extractor, View
 from sgg_jax.features.loading import run_network
-from sgg_jax.files import check_outputs, open_file, written_whole
-from sgg_jax.models.building import Variables, build_model, variable_shapes
+from sgg_jax.models.building import Variables
 from sgg_jax.models.compatibility import check_effect
 from sgg_jax.models.layers import AVERAGES
-from sgg_jax.runs.checkpoints import Checkpoints
-from sgg_jax.runs.folder import RunFolder
+from sgg_jax.outputs import check_outputs
 from sgg_jax.settings import AdjustmentSettings, Effect, Settings, checked
 
 SceneInput = Example | Mapping[str, Any]
-MAX_SEEDS = 100
-
-
-def checked_seeds(seeds: Iterable[int]) -> list[int]:
-    chosen = [operator.index(seed) for seed in itertools.islice(seeds, MAX_SEEDS + 1)]
-    if not 0 < len(chosen) <= MAX_SEEDS or not all(0 <= seed < 2**32 for seed in chosen):
-        raise SggError(f"give 1 to {MAX_SEEDS} seeds, each from 0 to {2**32 - 1}")
-    if len(set(chosen)) < len(chosen):
-        raise SggError(f"a seed repeats in {chosen}, and would give the same prediction twice")
-    return chosen
 
 
 @dataclass
@@ -191,26 +176,19 @@ class Run:
         Triples that the run's training split lacks are zero-shot, unless a list is given.
         `curve` adds recalls at every strength of adjustment, and `outcomes` each relation's ranks.
         """
-        predictor, chosen = (
-            self.predictor(effect),
-            None if seeds is None else checked_seeds(seeds),
-        )
+        predictor = self.predictor(effect)
+        chosen = None if seeds is None else checked_seeds(seeds)
         if save_predictions is not None and len(chosen or ()) > 1:
             raise SggError("a predictions file holds one prediction an image; give one seed")
-        with ExitStack() as stack:
-
-            def opened(path: str | Path | None) -> IO[bytes] | None:
-                if path is None:
-                    return None
-                scratch = stack.enter_context(written_whole(Path(path)))
-                return stack.enter_context(open_file(scratch, "wb"))
-
-            store = stack.enter_context(self.store(data))
-            check_outputs([save_predictions, save_uncertainty], [store.name, zero_shot])
+        check_outputs([save_predictions, save_uncertainty], [zero_shot])
+        with self.store(data) as store:
             scenes = store[split]
             examples = with_every_union(store, scenes, self._photos(data, photos))
             unseen = self._zero_shot(store.vocabulary, zero_shot)
-            with located(f"{store.name}, {split} split"):
+            with (
+                prediction_files(save_predictions, save_uncertainty) as files,
+                located(f"{store.name}, {split} split"),
+            ):
                 return evaluate_split(
                     predictor,
                     self.variables,
@@ -226,8 +204,7 @@ class Run:
                     adjustment=self.adjustment,
                     curve=curve,
                     outcomes=outcomes,
-                    save_to=opened(save_predictions),
-                    save_uncertainty_to=opened(save_uncertainty),
+                    files=files,
                 )
 
     def _readings(
@@ -287,10 +264,9 @@ class Run:
             record["labels"] = [self.vocabulary.objects[0]] * len(record.get("boxes", ()))
         image = parse_record(record, SceneRecord).scene(self.vocabulary)
         photo = scene_photo(photos_in(Path()), image) if self.extractor.network else None
-        view = View(self.extractor, image, photo)
-        if task != "sgdet":
-            return Example(image, view.features(image))
-        return view.supplied(parse_record(record, DetectionsRecord).scene(image, self.vocabulary))
+        if task == "sgdet":
+            image = parse_record(record, DetectionsRecord).scene(image, self.vocabulary)
+        return View(self.extractor, image, photo).given(image, as_detections=task == "sgdet")
 
     def _zero_shot(self, classes: Vocabulary, listed: str | Path | None) -> ZeroShot | None:
         if listed is None and not len(self.statistics.seen_triples):
@@ -299,43 +275,4 @@ class Run:
             seen = Renumbering(self.vocabulary, classes).triples(self.statistics.seen_triples)
             return ZeroShot.all_but(seen)
         known = classes.extended(self.vocabulary.objects, self.vocabulary.predicates)
-        return ZeroShot.read(Path(listed), known.object_index, known.predicate_index)
-
-
-def load_run(workdir: str | Path, fusion: str | Callable[..., Any] | None = None) -> Run:
-    """Loads the checkpoint that did best on validation. The dataset is not needed.
-
-    `fusion` replaces the run's own, or says where a user's function has moved to.
-    """
-    folder = RunFolder(Path(workdir).expanduser())
-    record = folder.record()
-    settings = record.config
-    if fusion is not None:
-        if settings.model.head != "causal":
-            raise SggError(f"{folder.path}: this model has no fusion to replace")
-        model_settings = msgspec.structs.replace(
-            settings.model, fusion=references.reference_to(fusion)
-        )
-        settings = msgspec.structs.replace(settings, model=model_settings)
-    if not folder.has_checkpoint():
-        raise SggError(f"{folder.path}: has no checkpoint; train it first")
-
-    vocabulary = folder.vocabulary()
-    with located(folder.path):
-        model = build_model(settings, vocabulary)
-    with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
-        progress = checkpoints.progress(checkpoints.latest_step() or 0)
-        step, chosen = progress["best_step"], progress.get("best_adjustment", 0.0)
-        variables = checkpoints.tree(step, "variables", variable_shapes(model, record.features))
-    return Run(
-        folder.path,
-        step,
-        settings,
-        record.features,
-        vocabulary,
-        folder.statistics(),
-        model,
-        variables["params"],
-        variables.get(AVERAGES, {}),
-        settings.adjustment.strength or chosen,
-    )
+        return ZeroShot.read(Path(listed).expanduser(), known.object_index, known.predicate_index)

@@ -20,6 +20,7 @@ from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Scene, ordered_pairs, union_count, union_rows
 from sgg_jax.data.store import Split
 from sgg_jax.devices import Devices
+from sgg_jax.errors import located
 from sgg_jax.settings import Settings
 
 _GROUP_SIZE = 8  # the paper's images a device
@@ -78,7 +79,8 @@ class TrainingBatches:
         shards = [[self._item(*drawn[slot]) for slot in row if slot != EMPTY] for row in own]
         like = None if any(shards) else self._item(*next(iter(drawn.values())))
         classes = len(self._split.vocabulary.objects) + 1
-        return self._devices.shard(pack(shards, shape, self._split.spec, classes, like))
+        with located(f"{self._settings.data}, {self._split.name} split"):
+            return self._devices.shard(pack(shards, shape, self._split.spec, classes, like))
 
     def _draw(self, index: int, random: np.random.Generator) -> _Drawn:
         split, sampling = self._split, self._settings.sampling

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from collections.abc import Mapping
 from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,8 @@ from ml_collections import ConfigDict
 from sgg_jax.config import settings_from
 from sgg_jax.data.scenes import Examples
 from sgg_jax.data.sources import open_store
-from sgg_jax.data.statistics import count_statistics
-from sgg_jax.data.store import Store
+from sgg_jax.data.statistics import count_statistics, table_shape
+from sgg_jax.data.store import Split, Store
 from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.curve import best_point
@@ -35,16 +36,18 @@ from sgg_jax.models.building import (
 from sgg_jax.models.compatibility import check_features, check_settings
 from sgg_jax.models.weights import WordVectors
 from sgg_jax.runs.checkpoints import Checkpoints
+from sgg_jax.runs.checksums import set_aside_damaged
 from sgg_jax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
-from sgg_jax.runs.run import Run, load_run
+from sgg_jax.runs.loading import load_run
+from sgg_jax.runs.run import Run
 from sgg_jax.settings import Effect, Settings
+from sgg_jax.signals import deferred_signals
 from sgg_jax.training import reinforcement
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.monitor import Monitor
 from sgg_jax.training.objective import supervised
 from sgg_jax.training.optimizer import Plateau
 from sgg_jax.training.progress import Progress
-from sgg_jax.training.signals import deferred_signals
 from sgg_jax.training.step import TrainState, build_step, initial_state
 
 _log = logging.getLogger(__name__)
@@ -57,29 +60,40 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
     check_settings(settings)
     folder = RunFolder(Path(workdir).expanduser())
     with open_store(settings.data, settings.task == "sgdet") as store:
-        check_features(settings, store.spec)
-        if not store["train"].relation_counts.any():
-            raise SggError(f"{store.name}: the train split has no relation to learn from")
-        validated = "val" in store.splits and store["val"].relation_counts.any()
-        if settings.adjustment.is_chosen() and not validated:
-            raise SggError(
-                f"{store.name}: has no validation relations to choose the adjustment on; add a "
-                "val split, or set adjustment.strength"
-            )
+        splits = {name: store[name] for name in ("train", *{"val"}.intersection(store.splits))}
+        with located(store.name):
+            _check_data(settings, splits)
         photos = settings.photos and lasting_name(settings.photos)
         settings = msgspec.structs.replace(settings, data=store.name, photos=photos)
         settings, word_vectors = with_word_vectors(
             with_label_embeddings(settings, store.spec), store.vocabulary
         )
         model = build_model(settings, store.vocabulary)
-        record = RunRecord(FORMAT_VERSION, settings, store.spec, store.fingerprint)
+        summaries = {name: split.summary() for name, split in splits.items()}
+        record = RunRecord(FORMAT_VERSION, settings, store.spec, store.fingerprint, summaries)
         devices = devices or Devices()
-        with nullcontext() if devices.process else folder.claimed(record):
+        with nullcontext() if devices.process else folder.claimed(record, store.vocabulary):
+            if not devices.process:
+                set_aside_damaged(folder.checkpoints)
             devices.summed(np.zeros(1))  # the others wait until the first has the folder
             with deferred_signals() as signals, Checkpoints(folder.checkpoints) as checkpoints:
                 trainer = _Trainer(settings, model, store, folder, checkpoints, devices)
                 trainer.run(word_vectors, signals)
-    return load_run(folder.path)
+    # The fusion is named, since the caller's own config may keep it anywhere.
+    return load_run(folder.path, settings.model.fusion if settings.model.head == "causal" else None)
+
+
+def _check_data(settings: Settings, splits: Mapping[str, Split]) -> None:
+    check_features(settings, splits["train"].spec)
+    table_shape(splits["train"].vocabulary)
+    if not splits["train"].relation_counts.any():
+        raise SggError("the train split has no relation to learn from")
+    validated = "val" in splits and splits["val"].relation_counts.any()
+    if settings.adjustment.is_chosen() and not validated:
+        raise SggError(
+            "has no validation relations to choose the adjustment on; add a val split, or set "
+            "adjustment.strength"
+        )
 
 
 class _Trainer:
@@ -134,6 +148,7 @@ class _Trainer:
         if not self._progress.finished(self._settings) and not self._told_to_stop(signals):
             self._loop(self._begin_reinforcement(state), signals)
         if not self._progress.finished(self._settings):
+            self._checkpoints.wait()
             _log.info("saved step %d; the same command resumes from it", self._progress.step)
 
     def _begin_reinforcement(self, like: TrainState) -> TrainState:
@@ -195,6 +210,7 @@ class _Trainer:
                 if due:
                     self._validate(state.variables, monitor)
                     state = state._replace(rate_scale=self._devices.replicate(self._rate_scale()))
+                monitor.flush()
                 self._save(variables=state.variables, optimizer=state.optimizer)
                 if progress.stage_finished(self._settings) or self._told_to_stop(signals):
                     break

@@ -8,10 +8,10 @@ from statistics import fmean
 from typing import Self
 
 import jax
-from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from sgg_jax.errors import SggError
+from sgg_jax.runs.curves import CurveWriter
 from sgg_jax.training.step import Scalars
 
 _LOG_EVERY = 50
@@ -20,10 +20,7 @@ _STEPS_IN_FLIGHT = 2  # reading a step's scalars waits for it, so the devices ge
 
 class Monitor:
     def __init__(self, folder: Path, steps_done: int, steps: int, silent: bool = False) -> None:
-        # What a killed run logged after its last checkpoint is about to be logged again.
-        self._writer = SummaryWriter(
-            str(folder), purge_step=steps_done + 1, write_to_disk=not silent
-        )
+        self._curves = None if silent else CurveWriter(folder, steps_done)
         self._bar = tqdm(
             desc="train", initial=steps_done, total=steps, unit="step", disable=silent or None
         )
@@ -59,12 +56,17 @@ class Monitor:
             self._bar.set_postfix(loss=f"{self.loss:.3f}", refresh=False)
 
     def write(self, step: int, group: str, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(f"{group}/{name.replace('@', '_at_')}", value, step)
+        if self._curves:
+            self._curves.write(step, {f"{group}/{name}": value for name, value in values.items()})
+
+    def flush(self) -> None:
+        if self._curves:
+            self._curves.flush()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
-        self._writer.close()
+        if self._curves:
+            self._curves.close()

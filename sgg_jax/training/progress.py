@@ -40,5 +40,5 @@ def is_finished(workdir: Path) -> bool:
     if not folder.has_checkpoint():
         return False
     with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
-        progress = msgspec.convert(checkpoints.progress(checkpoints.latest_step() or 0), Progress)
+        progress = msgspec.convert(checkpoints.newest_progress(), Progress)
     return not progress.step or progress.finished(folder.record().config)
