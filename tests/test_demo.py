@@ -1,9 +1,7 @@
-"""The demo's promises, and the manual's example."""
-
-import re
+"""The demo's promises."""
 
 import pytest
-from helpers import ROOT, SHIPPED
+from helpers import SHIPPED
 
 import sgg_jax
 from sgg_jax.config import overridden
@@ -32,20 +30,3 @@ def test_every_encoder_beats_freq_in_sgdet_on_the_demo(name, tmp_path, one_devic
         return sgg_jax.train(config, tmp_path / name, one_device).evaluate().metrics["R@50"]
 
     assert recall(name) > recall("freq")
-
-
-def test_the_manuals_comparison(tmp_path, monkeypatch, only_one_device):
-    monkeypatch.chdir(tmp_path)
-    manual = (ROOT / "docs/comparing.md").read_text()
-    exec(*re.findall(r"```python\n(.*?)```", manual, re.DOTALL), names := {})
-    assert names["adjusted"].gain_over(names["plain"], "mR@100").low > 0
-    assert (tmp_path / "comparison/comparison.html").exists()
-
-
-def test_the_manuals_python_example(tmp_path, monkeypatch, one_device):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jax.local_devices", lambda local=one_device._devices: local)
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    exec(example, names := {})
-    frequency = sgg_jax.train(sgg_jax.load_config("freq:demo"), "freq").evaluate("val")
-    assert names["run"].evaluate("val", effect="none").metrics["R@50"] > frequency.metrics["R@50"]

@@ -24,6 +24,7 @@ def open_store(source: str | Path, detections: bool = False) -> Store:
             f"{source}: no feature store there. Make one with `python data_prep/convert.py "
             "--format vg150 --source DIR --out DATASET` and `python data_prep/extract.py "
             f"--dataset DATASET --out {source}`, or try the demo, which "
-            "needs no data: `python train.py --config configs/dist.py:demo`"
+            "needs no data: `python train.py --config configs/dist.py:demo`. Without a checkout, "
+            "these are `sgg convert`, `sgg extract` and `sgg train --config dist:demo`"
         )
     return Store(path, str(path.resolve()), detections)
