@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,14 +30,21 @@ def open_file(path: Path, mode: str) -> Any:
     return opener(path, mode)
 
 
-def _decode(text: str, kind: type[T], rule: str = "") -> T:
+def _decode(text: str, kind: type[T]) -> T:
     try:
         # Not strict, because data frames write the index 1 as 1.0 or "1".
         return msgspec.json.decode(text, type=kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise SggError(str(error)) from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise SggError(f"{error}; {rule}" if rule else str(error)) from None
+        raise SggError(_explained(str(error), text.rstrip())) from None
+
+
+def _explained(cause: str, text: str) -> str:
+    """Shows what stands at the byte that msgspec names, such as a NaN."""
+    if found := re.fullmatch(r"(JSON is malformed.*) \(byte (\d+)\)", cause):
+        before = text.encode()[: int(found[2])].decode(errors="ignore")
+        line = f" on line {len(f'{before}.'.splitlines())}" * ("\n" in text)
+        return f"{found[1]}, at {text[len(before) :][:20]!r}{line}"
+    return cause
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, str]]:
@@ -62,7 +70,9 @@ def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
     """Yields `FILE:LINE` and the record on each line."""
     for place, line in read_lines(path):
         with located(place):
-            record = _decode(line, kind, "each record must be whole, and on one line")
+            if not line.rstrip().endswith("}"):
+                raise SggError("cut off, or not one whole {...} record a line")
+            record = _decode(line, kind)
         yield place, record
 
 

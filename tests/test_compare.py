@@ -10,6 +10,7 @@ import shutil
 import signal
 from dataclasses import replace
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -224,6 +225,9 @@ def test_names_stay_text_in_every_format(compared, tmp_path):
     }
     for suffix, text in expected.items():
         assert text in (tmp_path / f"comparison.{suffix}").read_text()
+    images = re.findall(r'base64,([^"]*)', (tmp_path / "comparison.html").read_text())
+    drawn = [ElementTree.fromstring(base64.b64decode(image)) for image in images]
+    assert {*ODD, name} <= {text for image in drawn for text in image.itertext()}
 
 
 def test_published_figures_stand_only_beside_their_own_protocol(compared):

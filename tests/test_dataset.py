@@ -97,7 +97,7 @@ def test_without_a_vocabulary_the_names_of_all_splits_are_sorted(tmp_path):
         ({"boxes": [[0.5, 0.5, 0.2, 0.2], [0, 0, 1, 1]]}, "normalised"),
         ({"relations": [[0, "near", 1]] * (MAX_RELATIONS + 1)}, "100,001 relations; the limit"),
         ({"width": 0}, r"\$.width"),
-        ({"width": float("nan")}, "malformed"),
+        ({"width": float("nan")}, "malformed.* at 'NaN, "),
     ],
 )
 def test_a_bad_scene_names_its_file_line_and_cause(tmp_path, change, message):
@@ -109,10 +109,11 @@ def test_a_bad_scene_names_its_file_line_and_cause(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("val.jsonl", LINE[:40].encode(), "val.jsonl:1: .*truncated"),
+        ("val.jsonl", LINE[:40].encode(), "val.jsonl:1: cut off"),
         ("val.jsonl", LINE.encode("cp1252"), "val.jsonl:1: .*not UTF-8"),
         ("val.jsonl.gz", gzip.compress(LINE.encode(), mtime=0)[:-20], "val.jsonl.gz:1: cut off"),
-        ("val.jsonl", json.dumps(SCENE, indent=2).encode(), "val.jsonl:1: .*on one line"),
+        ("val.jsonl", json.dumps(SCENE, indent=2).encode(), "val.jsonl:1: .*record a line"),
+        ("val.jsonl", f"[{LINE}]".encode(), "val.jsonl:1: .*record a line"),
         ("notes.txt", b"", "holds no train, val or test file"),
     ],
 )
@@ -134,6 +135,15 @@ def test_an_overlong_line_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE_BYTES", 50)
     with pytest.raises(SggError, match=r"test.jsonl:1: over 50 bytes"):
         read_dataset(write_lines(tmp_path / "test.jsonl", [SCENE]).parent)
+
+
+def test_a_mistyped_vocabulary_names_its_line(tmp_path):
+    write_dataset(tmp_path, test=[SCENE])
+    (tmp_path / "vocabulary.json").write_text(
+        '{\n"objects": ["é"],\n"predicates": [near]}', "utf-8"
+    )
+    with pytest.raises(SggError, match=r"vocabulary.json: .* on line 3"):
+        read_dataset(tmp_path)
 
 
 def test_a_repeated_class_is_refused(tmp_path):

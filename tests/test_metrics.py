@@ -180,12 +180,14 @@ def test_a_scene_with_no_prediction_scores_zero_and_one_with_no_relation_is_left
     assert (result.metrics["R@20"], result.images, result.images_without_triples) == (50, 2, 1)
 
 
-def test_without_a_vocabulary_mean_recall_is_over_the_annotations_predicates(tmp_path):
+def test_without_a_vocabulary_mean_recall_is_over_the_annotations_predicates(tmp_path, command):
     scene, graph = scene_and_graph(
         1, ["cat", "dog"], [[0, "near", 1], [1, "on", 0]], [[0, "near", 1, 1], [1, "under", 0, 1]]
     )
     files = write_lines(tmp_path / "p.jsonl", [graph]), write_lines(tmp_path / "a.jsonl", [scene])
     assert evaluate_predictions(*files, "predcls").metrics["mR@20"] == 50
+    flags = "--predictions", files[0], "--annotations", files[1], "--task=predcls"
+    assert "lacks 1 predicted names, such as 'under'" in command("evaluate", *flags)[2]
 
 
 @pytest.mark.parametrize(

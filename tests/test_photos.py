@@ -339,6 +339,12 @@ def test_the_command_writes_graphs_readings_and_pictures(uncertain, photos, tmp_
     assert command("predict", *flags, "--overwrite", "--draw=0")[0] == 0
     assert len(read_lines(tmp_path / "graphs.jsonl")) == 3
 
+    (tmp_path / "none.jpg").write_bytes((tmp_path / "none.jpg").read_bytes()[:-200])
+    status, _, errors = command("predict", *flags, "--overwrite", "--draw=0")
+    assert status == 1 and "none.jpg: not a readable photo" in errors
+    assert len(read_lines(tmp_path / "graphs.unfinished.jsonl")) == 2
+    assert len(read_lines(tmp_path / "graphs.jsonl")) == 3
+
 
 @pytest.mark.parametrize(
     ("change", "message"),

@@ -1,5 +1,6 @@
 """Scores any tool's predictions file. Nothing here needs JAX."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.settings import Task
+
+_log = logging.getLogger(__name__)
 
 
 def evaluate_predictions(
@@ -38,7 +41,11 @@ def evaluate_predictions(
         read_graphs(Path(predictions), objects, predicates),
         annotations,
     )
-    return evaluate_graphs(joined, classes.predicates, Protocol(task, vrd), unseen)
+    known = {*objects, *predicates}
+    evaluation = evaluate_graphs(joined, classes.predicates, Protocol(task, vrd), unseen)
+    if added := [name for name in (*objects, *predicates) if name not in known]:
+        _log.warning("%s lacks %d predicted names, such as %r", annotations, len(added), added[0])
+    return evaluation
 
 
 def _joined(
