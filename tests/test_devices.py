@@ -1,5 +1,7 @@
 """Eight devices against one."""
 
+import weakref
+
 import jax
 import numpy as np
 import pytest
@@ -83,3 +85,17 @@ def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
     assert_trees_close(eight, one, rtol=1e-4, atol=2e-6)
     assert one_metrics["ngR@100"] > 0
     assert eight_metrics == pytest.approx(one_metrics, abs=1e-9)
+
+
+def test_the_programs_of_earlier_models_are_freed(one_cpu, monkeypatch):
+    def model():
+        def double(_, shard):
+            return 2 * shard
+
+        assert one_cpu.map_shards(double)(0, np.ones(1)) == 2
+        return weakref.ref(double)
+
+    first = model()
+    monkeypatch.setattr("sgg_jax.devices._MOST_MAPS", 0)
+    model()
+    assert first() is None
