@@ -13,9 +13,10 @@ from sgg_jax.devices import Devices
 from sgg_jax.process import tune_process
 
 # Tests compile many of the same programs, and must leave the user's own cache alone.
-CACHE = tempfile.TemporaryDirectory()
-os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
-jax.config.update("jax_compilation_cache_dir", CACHE.name)
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit it
+    CACHE = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
+    jax.config.update("jax_compilation_cache_dir", CACHE.name)
 tune_process()
 # Eight CPU devices stand in for eight GPUs. This must come before JAX's first use.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -55,6 +56,14 @@ def only_one_device():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jax.local_devices", lambda: first)
         yield
+
+
+@pytest.fixture
+def quick_compilation():
+    """For a test of many programs that each run only a few times."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")
