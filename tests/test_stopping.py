@@ -150,6 +150,10 @@ def flip_a_bit(path):
 DAMAGE = {
     "a changed bit": lambda step: flip_a_bit(largest(step / "variables")),
     "a power cut": lambda step: [p.write_bytes(b"") for p in step.rglob("*") if p.is_file()],
+    "a cut-off copy": lambda step: [
+        shutil.rmtree(step / "variables"),
+        (step / "checksums.json").unlink(),
+    ],
     "a lost file": lambda step: largest(step / "variables").unlink(),
 }
 

@@ -42,8 +42,10 @@ def verify(checkpoint: Path, item: str = "") -> int:
     """Checks one item or all, and returns the step that was best when they were saved."""
     if not checkpoint.is_dir():
         raise SggError(f"{checkpoint}: is missing")
-    if not (checkpoint / _FILE).exists():  # as in run formats 1 to 3
-        return int(checkpoint.name)
+    folder, step = checkpoint.parent, int(checkpoint.name)
+    # Run formats 1 to 3 have no checksums. Once a run has any, every later step has them.
+    if not any((folder / str(s) / _FILE).exists() for s in saved_steps(folder) if s <= step):
+        return step
     sums = read_json(checkpoint / _FILE, _Sums)
     for name, expected in sums.crc32.items():
         path = checkpoint / name
