@@ -8,7 +8,8 @@ import numpy as np
 
 from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.scenes import Features, FeatureSpec, Scene, ordered_pairs, union_count
-from sgg_jax.data.store_writer import Contents, Seen, write_store
+from sgg_jax.data.store_layout import Contents
+from sgg_jax.data.store_writer import Seen, write_store
 from sgg_jax.data.vocabulary import Vocabulary
 
 BOX_COUNTS = (4, 7, 9, 11, 12, 14, 17, 24)  # 12.25 on average, like VG150's 12.3

@@ -96,6 +96,7 @@ def test_without_a_vocabulary_the_names_of_all_splits_are_sorted(tmp_path):
         ({"boxes": [[0, 0, 9, 9]] * (MAX_BOXES + 1)}, f"the limit is {MAX_BOXES}"),
         ({"boxes": [[0.5, 0.5, 0.2, 0.2], [0, 0, 1, 1]]}, "normalised"),
         ({"relations": [[0, "near", 1]] * (MAX_RELATIONS + 1)}, "100,001 relations; the limit"),
+        ({"file": "a\0.jpg"}, "cannot be the name of a file"),
         ({"width": 0}, r"\$.width"),
         ({"width": float("nan")}, "malformed.* at 'NaN, "),
     ],

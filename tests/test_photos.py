@@ -37,7 +37,7 @@ from sgg_jax.data.photos import displayed_size, photos_in, read_photo
 from sgg_jax.data.prefetch import prefetched_in_groups
 from sgg_jax.data.scenes import FeatureSpec, Scene, union_rows
 from sgg_jax.data.sources import open_store
-from sgg_jax.data.store_writer import Contents, DetectionRoom
+from sgg_jax.data.store_layout import Contents, DetectionRoom
 from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
 from sgg_jax.features.completion import with_every_union
 from sgg_jax.features.extractors import Extractor, View

@@ -99,9 +99,12 @@ class SceneRecord(ObjectsRecord, gc=False, omit_defaults=True):
         boxes, labels = self.checked_arrays(vocabulary, self.width, self.height)
         check_limit(self.relations, MAX_RELATIONS, "relations")
         relations = self.indexed(self.relations, vocabulary.predicate_index)
-        return Scene(
-            self.image_id, self.width, self.height, boxes, labels, relations, self.file or ""
-        )
+        if "\0" in (file := self.file or ""):
+            raise SggError(f"{file!r} cannot be the name of a file")
+        # Such as a UUID given as a number.
+        too_long = isinstance(self.image_id, int) and not -(2**63) <= self.image_id < 2**64
+        image_id = str(self.image_id) if too_long else self.image_id
+        return Scene(image_id, self.width, self.height, boxes, labels, relations, file)
 
 
 Record = TypeVar("Record", bound=ObjectsRecord)

@@ -23,7 +23,8 @@ from sgg_jax.data.scenes import (
     union_pairs,
     union_rows,
 )
-from sgg_jax.data.store_writer import Contents, DetectionRoom, Extract, Seen
+from sgg_jax.data.store_layout import Contents, DetectionRoom
+from sgg_jax.data.store_writer import Extract, Seen
 from sgg_jax.data.vocabulary import Vocabulary
 
 NAME = ":demo"

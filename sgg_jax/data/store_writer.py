@@ -4,33 +4,28 @@ Every array is given its room in the file at the start. From then on only their 
 never HDF5's own records, and a count of the scenes done follows the data to the disk.
 """
 
-import hashlib
 import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import h5py
-import msgspec
 import numpy as np
-from jaxtyping import Int
 from tqdm import tqdm
 
-from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.scenes import (
     Example,
     Features,
-    FeatureSpec,
     Scene,
     check_finite,
     offsets,
     union_count,
 )
-from sgg_jax.data.store import DETECTIONS, EXTRACTOR, FORMAT, FORMAT_VERSION, PROGRESS
+from sgg_jax.data.store import DETECTIONS, FORMAT_VERSION, PROGRESS
+from sgg_jax.data.store_layout import Contents, fingerprint, lay_out, plan_of
 from sgg_jax.errors import SggError
 from sgg_jax.outputs import check_room, exclusive, readable_size, replace_durably, writing_to
 from sgg_jax.signals import deferred_signals
@@ -38,7 +33,6 @@ from sgg_jax.signals import deferred_signals
 _log = logging.getLogger(__name__)
 _BUFFER_BYTES = 8 << 20
 _COMMIT_SECONDS = 10.0
-_Arrays = dict[str, tuple[tuple[int, ...], Any]]  # each one's shape and type
 
 
 class Seen(NamedTuple):
@@ -52,65 +46,9 @@ class Seen(NamedTuple):
 Extract = Callable[[str, int], Iterable[Seen]]
 
 
-class DetectionRoom(NamedTuple):
-    boxes: Mapping[str, Sequence[int]]  # the most in each scene of each split
-    regressed: bool  # whether a detection has a box for each class
-    unions: int | None = None  # the most stored for a scene; None for all
-
-    def most_unions(self, split: str, directed: bool) -> Int[np.ndarray, " scenes"]:
-        """Only training has a use for a sample."""
-        every = union_count(np.array(self.boxes[split], np.int64), directed)
-        if self.unions is None:
-            return every
-        return np.where(every <= self.unions, every, self.unions if split == "train" else 0)
-
-
-@dataclass(frozen=True)
-class Contents:
-    dataset: Dataset
-    spec: FeatureSpec
-    annotated: bool = True  # whether the annotated boxes get features
-    detections: DetectionRoom | None = None
-    photos: str = ""
-    weights: bytes = b""
-    made_with: Any = None  # whatever else must be the same for the work to go on
-
-    def size(self) -> int:
-        """In bytes, less the annotations. With a detector it is an upper bound."""
-        arrays = (array for name in self.dataset.splits for array in self.arrays(name).values())
-        return len(self.weights) + sum(math.prod(s) * np.dtype(t).itemsize for s, t in arrays)
-
-    def arrays(self, split: str) -> _Arrays:
-        spec, room = self.spec, self.detections
-        classes = len(self.dataset.vocabulary.objects) + 1
-
-        def features(objects: np.ndarray, unions: np.ndarray, logits: bool) -> _Arrays:
-            return {
-                "roi": ((int(objects.sum()), spec.roi_dim), np.float16),
-                "union": ((int(unions.sum()), spec.union_dim), np.float16),
-            } | ({"detector_logits": ((int(objects.sum()), classes), np.float16)} if logits else {})
-
-        counts = np.array([len(scene.boxes) for scene in self.dataset.splits[split]], np.int64)
-        arrays = features(counts, union_count(counts, spec.directed), spec.detector_logits)
-        arrays = arrays if self.annotated else {}
-        if room is None:
-            return arrays
-        counts = np.array(room.boxes[split], np.int64)
-        unions, boxes = room.most_unions(split, spec.directed), int(counts.sum())
-        detected = features(counts, unions, logits=True) | {
-            "boxes": ((boxes, 4), np.float32),
-            "boxes_per_class": ((boxes, classes if room.regressed else 1, 4), np.float32),
-            "object_offsets": ((len(counts) + 1,), np.int64),
-        }
-        if room.unions is not None:
-            detected["union_rows"] = (int(unions.sum()),), np.int32
-            detected["union_offsets"] = (len(counts) + 1,), np.int64
-        return arrays | {f"{DETECTIONS}/{key}": array for key, array in detected.items()}
-
-
 def write_store(target: Path | IO[bytes], contents: Contents, extract: Extract) -> None:
     with h5py.File(target, "w") as file:
-        _lay_out(file, contents)
+        lay_out(file, contents)
         _fill(file, contents, extract, show_progress=False)
 
 
@@ -133,7 +71,7 @@ def write_store_file(target: Path, contents: Contents, extract: Extract, overwri
 
 
 def _finish(partial: Path, contents: Contents, extract: Extract, start_over: bool) -> None:
-    plan, (found, done) = _plan(contents), _unfinished(partial)
+    plan, (found, done) = plan_of(contents), _unfinished(partial)
     if found != plan:
         if done and not start_over:
             raise SggError(
@@ -150,19 +88,13 @@ def _finish(partial: Path, contents: Contents, extract: Extract, start_over: boo
     with h5py.File(partial, "r+" if found == plan else "x") as file:
         try:
             if found != plan:
-                _lay_out(file, contents)
+                lay_out(file, contents)
                 file.attrs["plan"] = plan
             _fill(file, contents, extract, show_progress=True)
         except BaseException:
             if PROGRESS not in file or not file[PROGRESS][()]:
                 partial.unlink()
             raise
-
-
-def _plan(contents: Contents) -> str:
-    parts = contents.dataset, contents.spec, contents.annotated, contents.detections
-    described = msgspec.msgpack.encode([*parts, contents.made_with], enc_hook=np.ndarray.tobytes)
-    return hashlib.sha256(described).hexdigest()
 
 
 def _unfinished(partial: Path) -> tuple[str | None, int]:
@@ -175,42 +107,6 @@ def _unfinished(partial: Path) -> tuple[str | None, int]:
         raise
     except (OSError, KeyError):
         return None, 0
-
-
-def _scene_columns(scenes: Sequence[Scene]) -> dict[str, np.ndarray]:
-    text = h5py.string_dtype()
-    return {
-        "image_id": np.array([msgspec.json.encode(s.image_id) for s in scenes], text),
-        "file": np.array([s.file for s in scenes], text),
-        "size": np.array([(s.width, s.height) for s in scenes], np.float32).reshape(-1, 2),
-        "object_offsets": offsets([len(s.boxes) for s in scenes]),
-        "boxes": np.concatenate([np.empty((0, 4), np.float32), *(s.boxes for s in scenes)]),
-        "relation_offsets": offsets([len(s.relations) for s in scenes]),
-        "labels": np.concatenate([np.empty(0, np.int32), *(s.labels for s in scenes)]),
-        "relations": np.concatenate([np.empty((0, 3), np.int32), *(s.relations for s in scenes)]),
-    }
-
-
-def _lay_out(file: h5py.File, contents: Contents) -> None:
-    for name, scenes in contents.dataset.splits.items():
-        group = file.create_group(name)
-        group.update(_scene_columns(scenes))
-        for key, (shape, dtype) in contents.arrays(name).items():
-            at_once = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-            at_once.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-            array = group.create_dataset(key, shape, dtype, dcpl=at_once, fill_time="never")
-            if key.endswith("offsets"):
-                array[:] = 0
-    if contents.weights:
-        file[EXTRACTOR] = np.frombuffer(contents.weights, np.uint8)
-    file[PROGRESS] = np.int64(0)
-    file.attrs.update(
-        format=FORMAT,
-        format_version=FORMAT_VERSION,
-        vocabulary=msgspec.json.encode(contents.dataset.vocabulary).decode(),
-        features=msgspec.json.encode(contents.spec).decode(),
-        annotated=contents.annotated,
-    )
 
 
 def _fill(file: h5py.File, contents: Contents, extract: Extract, show_progress: bool) -> None:
@@ -243,21 +139,7 @@ def _fill(file: h5py.File, contents: Contents, extract: Extract, show_progress: 
                 before += len(scenes)
         finally:
             commit()
-    file.attrs.update(photos=contents.photos, fingerprint=_fingerprint(file, contents))
-
-
-def _fingerprint(file: h5py.File, contents: Contents) -> str:
-    """Of all that training reads, but for the features themselves."""
-    digest = hashlib.sha256((file.attrs["vocabulary"] + file.attrs["features"]).encode())
-    for group in (file[name] for name in contents.dataset.splits if name != "test"):
-        for key in ("size", "object_offsets", "boxes", "relation_offsets", "labels", "relations"):
-            digest.update(group[key][:].tobytes())
-        if (found := group.get(DETECTIONS)) is not None:
-            starts = found["object_offsets"][:]
-            digest.update(starts.tobytes() + found["boxes"][: starts[-1]].tobytes())
-            if "union_offsets" in found:
-                digest.update(found["union_offsets"][:].tobytes())
-    return digest.hexdigest()
+    file.attrs.update(photos=contents.photos, fingerprint=fingerprint(file, contents))
 
 
 class _SplitWriter:

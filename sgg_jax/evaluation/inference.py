@@ -1,7 +1,7 @@
 """Runs a model over scenes, a packed batch at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -63,9 +63,12 @@ class Predictor:
     def adjustment_weights(
         self, training_counts: Int[np.ndarray, " predicates"], strength: float
     ) -> Float[np.ndarray, " predicates"]:
-        model = self._model
-        bounded = strength and isinstance(model, CausalModel) and model.fusion.is_bounded()
-        return rarity_weights(training_counts, strength) ** (BOUNDED_SCALE if bounded else 1)
+        scale = BOUNDED_SCALE if strength and self._is_bounded else 1
+        return rarity_weights(training_counts, strength) ** scale
+
+    @cached_property
+    def _is_bounded(self) -> bool:
+        return isinstance(self._model, CausalModel) and self._model.fusion.is_bounded()
 
     def read(
         self,

@@ -15,7 +15,8 @@ from sgg_jax.data.pairs import assigned_labels, assigned_pairs, sample_pairs
 from sgg_jax.data.photos import Photos, check_photo
 from sgg_jax.data.scenes import Example, Scene, scene_seed, union_count, union_rows
 from sgg_jax.data.store import store_file
-from sgg_jax.data.store_writer import Contents, DetectionRoom, Seen, check_vacant, write_store_file
+from sgg_jax.data.store_layout import Contents, DetectionRoom
+from sgg_jax.data.store_writer import Seen, check_vacant, write_store_file
 from sgg_jax.errors import SggError
 from sgg_jax.features import layout
 from sgg_jax.features.extractors import Detector, Extractor, View

@@ -126,14 +126,17 @@ class View:
         return self._network.unions(self._sight, scene, pairs)
 
     def features(self, scene: Scene, sampler: Sampler = _every) -> Features:
+        return renumbered_features(self._as_computed(scene, sampler), self._extractor.to_own)
+
+    def _as_computed(self, scene: Scene, sampler: Sampler) -> Features:
+        """With the detector's own numbering of the classes."""
         rows = sampler(scene)
         if self._network is None:
             size = np.array([scene.width, scene.height], np.float32)
             roi, logits = layout.of_boxes(scene.boxes, size).astype(np.float16), None
         else:
             roi, logits = self._network.objects(self._sight, scene)
-        features = Features(roi, self.unions(scene, rows), logits, union_rows=rows)
-        return renumbered_features(features, self._extractor.to_own)
+        return Features(roi, self.unions(scene, rows), logits, union_rows=rows)
 
     def supplied(self, scene: Scene, sampler: Sampler = _every) -> Example:
         """For detections that have a label and a score each."""
@@ -162,6 +165,6 @@ class View:
         if logits is None:
             return self.supplied(scene, sampler)
         # A detection keeps the logits of the proposal that it was regressed from.
-        features = self.features(scene, sampler)
+        features = self._as_computed(scene, sampler)
         features = features._replace(detector_logits=logits, boxes_per_class=per_class)
         return Example(scene, renumbered_features(features, self._extractor.to_own))

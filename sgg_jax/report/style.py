@@ -1,6 +1,7 @@
 """The look that all figures share."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import ParamSpec, TypeVar
@@ -26,6 +27,7 @@ def coloured(keys: Iterable[Key]) -> dict[Key, str]:
 
 
 def shortened(name: str, longest: int = 22) -> str:
+    name = re.sub(r"[\x00-\x1f]", " ", name)  # SVG cannot hold these
     return name if len(name) <= longest else f"{name[: longest - 1]}…"
 
 
