@@ -163,7 +163,7 @@ def test_the_first_scene_with_a_value_that_is_not_finite_is_named(rows):
         assert check_finite("roi", rows, [2, 0, 4], scenes) is None
 
 
-@pytest.mark.parametrize(("key", "value"), [("roi", np.nan), ("union", -np.inf)])
+@pytest.mark.parametrize(("key", "value"), [("roi", np.nan), ("roi", np.inf), ("union", -np.inf)])
 def test_broken_features_in_a_store_are_named(key, value, run, store, tmp_path):
     with h5py.File(broken := shutil.copy(store, tmp_path / "broken.h5"), "r+") as file:
         for split in ("train", "test"):

@@ -8,14 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import Pairs
-from sgg_jax.data.scenes import (
-    Example,
-    FeatureSpec,
-    check_finite,
-    network_size,
-    scene_seed,
-    union_rows,
-)
+from sgg_jax.data.scenes import Example, FeatureSpec, network_size, scene_seed, union_rows
 
 
 class Batch(NamedTuple):
@@ -107,7 +100,6 @@ def pack(
 
 def _fill(shard: Any, items: Sequence[Item], spec: FeatureSpec) -> None:
     objects = pairs = unions = slice(0, 0)
-    union_counts = []
     for image, (_, (scene, features), chosen, shares) in enumerate(items):
         count = len(scene.boxes)
         union, union_index = features.union, union_rows(chosen.boxes, count, spec.directed)
@@ -139,11 +131,5 @@ def _fill(shard: Any, items: Sequence[Item], spec: FeatureSpec) -> None:
         shard.predicates[pairs] = chosen.predicates
         shard.union_index[pairs] = union_index + unions.start
         shard.union_features[unions] = union
-        union_counts.append(len(union))
     shard.object_mask[: objects.stop] = True
     shard.pair_mask[: pairs.stop] = True
-    # One scene's NaN would spread to the others of its batch.
-    scenes, object_counts = [item.example.scene for item in items], shard.object_count[: len(items)]
-    check_finite("roi", shard.roi_features, object_counts, scenes)
-    check_finite("detector_logits", shard.detector_logits, object_counts, scenes)
-    check_finite("union", shard.union_features, union_counts, scenes)

@@ -121,6 +121,13 @@ class Example(NamedTuple):
     scene: Scene
     features: Features
 
+    def check_finite(self) -> None:
+        """For finding the cause of a failure. It would slow the reading of every batch."""
+        for kind in ("roi", "detector_logits", "union"):
+            if (rows := getattr(self.features, kind)) is not None:
+                as_packed = rows.astype(self.features.roi.dtype, copy=False)
+                check_finite(kind, as_packed, [len(rows)], [self.scene])
+
 
 class Examples(Protocol):
     def __len__(self) -> int: ...

@@ -6,8 +6,9 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.packing import EMPTY, Shape, plan_batches
@@ -37,6 +38,7 @@ class _Packed(NamedTuple):
     objects: Objects
     predicate_scores: Float[Array, "#seeds pairs predicates"]
     entropy: Float[Array, " pairs"] | None
+    inputs_finite: Bool[Array, ""]  # a sigmoid can turn an infinite feature into a plausible score
 
 
 class Predictor:
@@ -49,7 +51,9 @@ class Predictor:
             variables, seeds = shared
             outputs = model.apply(variables, batch, effect=effect, seeds=seeds)
             objects = final_objects(outputs.object_logits, batch, model.given_labels)
-            return _Packed(objects, outputs.predicate_scores, outputs.entropy)
+            features = batch.roi_features, batch.detector_logits, batch.union_features
+            finite = jnp.array([jnp.isfinite(rows).all() for rows in features]).all()
+            return _Packed(objects, outputs.predicate_scores, outputs.entropy, finite)
 
         self._predict = devices.map_shards(predict)
         self._predict_one = devices.first().map_shards(predict)
@@ -140,7 +144,9 @@ class Predictor:
     ) -> Iterator[tuple[int, Readings]]:
         packed = jax.device_get(packed)
         for device, items in enumerate(shards):
-            found, scores, entropy = jax.tree.map(itemgetter(device), packed)
+            found, scores, entropy, inputs_finite = jax.tree.map(itemgetter(device), packed)
+            for item in () if inputs_finite else items:
+                item.example.check_finite()
             objects = pairs = slice(0, 0)
             for item in items:
                 scene = item.example.scene
@@ -149,7 +155,8 @@ class Predictor:
                 labels, confidence, boxes = (array[objects] for array in found)
                 detected = item.example.features.boxes_per_class is not None
                 boxes = boxes / self._spec.scale(scene) if detected else scene.boxes
-                if not (np.isfinite(scores[:, pairs]).all() and np.isfinite(confidence).all()):
+                finite = np.isfinite(scores[:, pairs]).all() and np.isfinite(confidence).all()
+                if not (finite and inputs_finite):
                     raise SggError(f"image {scene.image_id!r}: the model's scores are not finite")
                 spread = None if entropy is None else entropy[pairs]
                 readings = [

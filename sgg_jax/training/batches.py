@@ -58,6 +58,13 @@ class TrainingBatches:
     def after(self, steps_done: int) -> Generator[Batch, None, None]:
         return prefetched(self._load, self._steps(steps_done))
 
+    def check_finite(self, steps_done: int) -> None:
+        """Of the features in the batch that follows that many steps."""
+        _, slots, _ = next(self._steps(steps_done))
+        with located(f"{self._settings.data}, {self._split.name} split"):
+            for index in self._scenes[slots[slots != EMPTY]].tolist():
+                self._split[index].check_finite()
+
     def _steps(self, step: int) -> Iterator[_Step]:
         while step < self._settings.steps:
             epoch, first = divmod(step, len(self.plan.slots))
@@ -79,8 +86,7 @@ class TrainingBatches:
         shards = [[self._item(*drawn[slot]) for slot in row if slot != EMPTY] for row in own]
         like = None if any(shards) else self._item(*next(iter(drawn.values())))
         classes = len(self._split.vocabulary.objects) + 1
-        with located(f"{self._settings.data}, {self._split.name} split"):
-            return self._devices.shard(pack(shards, shape, self._split.spec, classes, like))
+        return self._devices.shard(pack(shards, shape, self._split.spec, classes, like))
 
     def _draw(self, index: int, random: np.random.Generator) -> _Drawn:
         split, sampling = self._split, self._settings.sampling

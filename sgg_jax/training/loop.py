@@ -189,10 +189,14 @@ class _Trainer:
             objective = partial(reinforcement.objective, rollouts=settings.reinforcement.rollouts)
         step = build_step(self._model, settings, self._devices, objective)
         batches = TrainingBatches(self._store["train"], settings, self._devices, rewarded)
-        state, last = self._devices.replicate(state), progress.step - steps_done + settings.steps
-        silent = self._devices.process > 0
+        state, before = self._devices.replicate(state), progress.step - steps_done
+        last, silent = before + settings.steps, self._devices.process > 0
+
+        def check_inputs(step: int) -> None:
+            batches.check_finite(step - before - 1)
+
         with (
-            Monitor(self._folder.tensorboard, progress.step, last, silent) as monitor,
+            Monitor(self._folder.tensorboard, progress.step, last, check_inputs, silent) as monitor,
             closing(batches.after(steps_done)) as upcoming,
         ):
             for batch in upcoming:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Self
@@ -19,7 +19,16 @@ _STEPS_IN_FLIGHT = 2  # reading a step's scalars waits for it, so the devices ge
 
 
 class Monitor:
-    def __init__(self, folder: Path, steps_done: int, steps: int, silent: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        steps_done: int,
+        steps: int,
+        check_inputs: Callable[[int], None],
+        silent: bool = False,
+    ) -> None:
+        """`check_inputs(step)` raises if a step that was not finite was given bad features."""
+        self._check_inputs = check_inputs
         self._curves = None if silent else CurveWriter(folder, steps_done)
         self._bar = tqdm(
             desc="train", initial=steps_done, total=steps, unit="step", disable=silent or None
@@ -43,6 +52,7 @@ class Monitor:
         values = {name: float(value) for name, value in jax.device_get(scalars).items()}
         for name in ("loss", "gradient_norm"):
             if not math.isfinite(values[name]):
+                self._check_inputs(step)
                 raise SggError(
                     f"training stopped: at step {step}, {name} became {values[name]}. Earlier "
                     "checkpoints are kept. Try a lower optimizer.rate_per_image"
