@@ -3,13 +3,14 @@
 A reference is `package.module:function` or `path/to/file.py:function`.
 """
 
-import glob
 import importlib
 import inspect
+import itertools
 import runpy
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +56,20 @@ def check_not_brought(reference: str, run: Path) -> None:
         path = Path(source)
         brought = path != path.resolve() or path.is_relative_to(folder)
     else:
-        modules = (Path(root, *source.split(".")) for root in sys.path)
-        files = (file for m in modules for file in m.parent.glob(f"{glob.escape(m.name)}*"))
-        brought = any(file.resolve().is_relative_to(folder) for file in files)
+        brought = any(file.resolve().is_relative_to(folder) for file in _module_files(source))
     if brought:
         raise SggError(
             f"{run}: its fusion may be code that came with it; if you trust that, pass "
             f"--fusion {reference}"
         )
+
+
+def _module_files(name: str) -> Iterator[Path]:
+    """Every file that importing it could run, its packages' included. Nothing is imported."""
+    parts = name.split(".")
+    for root, depth, suffix in itertools.product(sys.path, range(len(parts)), all_suffixes()):
+        module = Path(root, *parts[: depth + 1])
+        yield from filter(Path.is_file, (Path(f"{module}{suffix}"), module / f"__init__{suffix}"))
 
 
 def reference_to(function: str | Callable[..., Any]) -> str:

@@ -198,6 +198,16 @@ def test_code_that_came_with_a_run_is_not_run_unasked(run, tmp_path, monkeypatch
     assert sgg_jax.load_run("run", fusion=reference).step and (tmp_path / "ran").exists()
 
 
+def test_a_run_may_share_its_name_with_the_module_of_its_fusion(run, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "gated.py").write_text("def f(c, v, z):\n    return c * v")
+    edit(workdir := shutil.copytree(run.path, tmp_path / "gated"), '"dist"', '"gated:f"')
+    assert sgg_jax.load_run(workdir).config.model.fusion == "gated:f"
+    (workdir / "__init__.py").touch()
+    with pytest.raises(SggError, match="code that came with it"):
+        sgg_jax.load_run(workdir)
+
+
 def edit(path, old, new):
     (path / "config.json").write_text((path / "config.json").read_text().replace(old, new))
 

@@ -76,6 +76,11 @@ def test_lone_boxes_and_unseen_classes_are_finite_and_no_annotation_reaches_a_pr
     other = Scene(**vars(scene) | {"labels": scene.labels[::-1], "relations": scene.relations[:1]})
     assert run.predict(example._replace(scene=other, features=features)) == graphs[2]
 
+    three["labels"] = ["yak"] * 3
+    unknown = store_with_detections(tmp_path / "unknown", ["yak"], ["biting", "near"], test=[three])
+    result = run.evaluate(data=unknown)
+    assert (result.images, result.metrics["ngR@100"]) == (1, 0)
+
 
 @pytest.fixture(scope="module")
 def freq(store, tmp_path_factory):
