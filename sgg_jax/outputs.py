@@ -28,13 +28,15 @@ def check_outputs(
         taken[path] = "another output"
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / "config.json").exists() and (folder / "checkpoints").exists()
+
+
 def _stored_at(path: Path) -> str | None:
     if not path.is_file():
         return "a folder" if path.is_dir() else None
-    for run in (folder for folder in path.parents if (folder / "config.json").is_file()):
-        if (run / "checkpoints").is_dir() and (
-            path.relative_to(run).parts[0] in ("config.json", "checkpoints", "tensorboard")
-        ):
+    for run in filter(is_run, path.parents):
+        if path.relative_to(run).parts[0] in ("config.json", "checkpoints", "tensorboard"):
             return "part of a run"
     if path.name in _KEPT_NAMES:
         return "part of a dataset or run"

@@ -71,7 +71,7 @@ def triple_codes(triples: Int[np.ndarray, "triples 3"]) -> Int[np.ndarray, " tri
     return subject << 42 | predicate << 21 | object_
 
 
-def table_shape(vocabulary: Vocabulary) -> tuple[int, int, int]:
+def check_table_size(vocabulary: Vocabulary) -> None:
     classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
     if classes * classes * predicates > MAX_TABLE_ENTRIES:
         raise SggError(
@@ -79,7 +79,6 @@ def table_shape(vocabulary: Vocabulary) -> tuple[int, int, int]:
             f"table of more than {MAX_TABLE_ENTRIES:,} entries, which is the limit; keep the "
             "commonest, as convert.py's --objects and --predicates do"
         )
-    return classes, classes, predicates
 
 
 def count_statistics(
@@ -91,7 +90,8 @@ def count_statistics(
     has such a relation. The background count is one plus the number of overlapping pairs,
     annotated or not. Every relation counts as seen, overlapping or not.
     """
-    classes, _, predicates = table_shape(vocabulary)
+    check_table_size(vocabulary)
+    classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
     counts = np.zeros((classes, classes, predicates), np.int32)
     counts[..., 0] = 1
     seen = np.zeros(counts.shape, bool)

@@ -145,8 +145,9 @@ class Predictor:
         packed = jax.device_get(packed)
         for device, items in enumerate(shards):
             found, scores, entropy, inputs_finite = jax.tree.map(itemgetter(device), packed)
-            for item in () if inputs_finite else items:
-                item.example.check_finite()
+            if not inputs_finite:
+                for item in items:
+                    item.example.check_finite()
             objects = pairs = slice(0, 0)
             for item in items:
                 scene = item.example.scene

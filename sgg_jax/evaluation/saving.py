@@ -32,7 +32,7 @@ NO_FILES = PredictionFiles()
 
 
 @contextmanager
-def prediction_files(
+def saving_predictions(
     graphs: str | Path | None, uncertainty: str | Path | None
 ) -> Iterator[PredictionFiles]:
     with ExitStack() as stack:

@@ -18,7 +18,7 @@ from sgg_jax.data.vocabulary import FILE_NAME
 from sgg_jax.errors import SggError, located
 from sgg_jax.formats import coco, gqa, vg150, visual_genome, vrd
 from sgg_jax.formats.source import Annotations, Source
-from sgg_jax.outputs import exclusive, replace_durably, write_json, writing_to
+from sgg_jax.outputs import exclusive, is_run, replace_durably, write_json, writing_to
 from sgg_jax.signals import deferred_signals
 
 _log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ def convert(
 
 
 def _replaceable(folder: Path, overwrite: bool) -> list[Path]:
-    if (folder / "config.json").exists() and (folder / "checkpoints").exists():
+    if is_run(folder):
         raise SggError(f"{folder}: is a run, whose vocabulary would be lost; use another --out")
     old = [path for name in _DATASET_FILES if (path := folder / name).exists()]
     if old and not overwrite and not (folder / UNFINISHED).exists():

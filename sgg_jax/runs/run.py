@@ -26,7 +26,7 @@ from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.readings import Reading, for_each_seed, to_graph, uncertainty_record
-from sgg_jax.evaluation.saving import prediction_files
+from sgg_jax.evaluation.saving import saving_predictions
 from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.evaluation.splits import evaluate_split
 from sgg_jax.evaluation.zero_shot import ZeroShot
@@ -186,7 +186,7 @@ class Run:
             examples = with_every_union(store, scenes, self._photos(data, photos))
             unseen = self._zero_shot(store.vocabulary, zero_shot)
             with (
-                prediction_files(save_predictions, save_uncertainty) as files,
+                saving_predictions(save_predictions, save_uncertainty) as files,
                 located(f"{store.name}, {split} split"),
             ):
                 return evaluate_split(

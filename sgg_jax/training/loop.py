@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from sgg_jax.config import settings_from
 from sgg_jax.data.scenes import Examples
 from sgg_jax.data.sources import open_store
-from sgg_jax.data.statistics import count_statistics, table_shape
+from sgg_jax.data.statistics import check_table_size, count_statistics
 from sgg_jax.data.store import Split, Store
 from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, located
@@ -62,7 +62,7 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
     with open_store(settings.data, settings.task == "sgdet") as store:
         splits = {name: store[name] for name in ("train", *{"val"}.intersection(store.splits))}
         with located(store.name):
-            _check_data(settings, splits)
+            _check_data(settings, splits["train"], _validation(splits))
         photos = settings.photos and lasting_name(settings.photos)
         settings = msgspec.structs.replace(settings, data=store.name, photos=photos)
         settings, word_vectors = with_word_vectors(
@@ -77,19 +77,23 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
                 set_aside_damaged(folder.checkpoints)
             devices.summed(np.zeros(1))  # the others wait until the first has the folder
             with deferred_signals() as signals, Checkpoints(folder.checkpoints) as checkpoints:
-                trainer = _Trainer(settings, model, store, folder, checkpoints, devices)
+                trainer = _Trainer(settings, model, store, splits, folder, checkpoints, devices)
                 trainer.run(word_vectors, signals)
     # The fusion is named, since the caller's own config may keep it anywhere.
     return load_run(folder.path, settings.model.fusion if settings.model.head == "causal" else None)
 
 
-def _check_data(settings: Settings, splits: Mapping[str, Split]) -> None:
-    check_features(settings, splits["train"].spec)
-    table_shape(splits["train"].vocabulary)
-    if not splits["train"].relation_counts.any():
+def _validation(splits: Mapping[str, Split]) -> Split | None:
+    """One with no relation is as good as none."""
+    return splits["val"] if "val" in splits and splits["val"].relation_counts.any() else None
+
+
+def _check_data(settings: Settings, training: Split, validation: Split | None) -> None:
+    check_features(settings, training.spec)
+    check_table_size(training.vocabulary)
+    if not training.relation_counts.any():
         raise SggError("the train split has no relation to learn from")
-    validated = "val" in splits and splits["val"].relation_counts.any()
-    if settings.adjustment.is_chosen() and not validated:
+    if settings.adjustment.is_chosen() and validation is None:
         raise SggError(
             "has no validation relations to choose the adjustment on; add a val split, or set "
             "adjustment.strength"
@@ -102,6 +106,7 @@ class _Trainer:
         settings: Settings,
         model: nn.Module,
         store: Store,
+        splits: Mapping[str, Split],
         folder: RunFolder,
         checkpoints: Checkpoints,
         devices: Devices,
@@ -109,7 +114,7 @@ class _Trainer:
         self._settings, self._model, self._store = settings, model, store
         self._folder, self._checkpoints, self._devices = folder, checkpoints, devices
         self._progress = Progress()
-        self._validation = store["val"] if "val" in store.splits else None
+        self._training, self._validation = splits["train"], _validation(splits)
         self._examples: Examples | None = None
         kind = settings.validation.effect or settings.effect
         effect = Effect(kind, settings.effect_baseline, settings.effect_subtract)
@@ -138,8 +143,7 @@ class _Trainer:
         )
         size = sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"]))
         _log.info("training %.1f M parameters on %s", size / 1e6, self._devices)
-        if self._validation is None or not self._validation.relation_counts.any():
-            self._validation = None
+        if self._validation is None:
             _log.warning("no validation relations: plateaus go unseen and the last step is kept")
         else:
             self._examples = self._validation_examples()
@@ -160,7 +164,7 @@ class _Trainer:
 
     def _first_variables(self, word_vectors: WordVectors | None) -> Variables:
         store, overlapping = self._store, self._settings.model.count_pairs == "overlapping"
-        statistics = count_statistics(store["train"].scenes(), store.vocabulary, overlapping)
+        statistics = count_statistics(self._training.scenes(), store.vocabulary, overlapping)
         if not self._devices.process:
             self._folder.save_classes(store.vocabulary, statistics)
             if store.spec.weights:
@@ -184,11 +188,11 @@ class _Trainer:
     def _loop(self, state: TrainState, signals: list[int]) -> None:
         (settings, steps_done), progress = self._progress.stage(self._settings), self._progress
         rewarded = progress.reinforced_from is not None
-        objective = supervised(settings, self._store["train"])
+        objective = supervised(settings, self._training)
         if rewarded:
             objective = partial(reinforcement.objective, rollouts=settings.reinforcement.rollouts)
         step = build_step(self._model, settings, self._devices, objective)
-        batches = TrainingBatches(self._store["train"], settings, self._devices, rewarded)
+        batches = TrainingBatches(self._training, settings, self._devices, rewarded)
         state, before = self._devices.replicate(state), progress.step - steps_done
         last, silent = before + settings.steps, self._devices.process > 0
 
@@ -245,7 +249,7 @@ class _Trainer:
                 model_vocabulary=self._store.vocabulary,
                 examples=self._examples,
                 among=self._devices,
-                training_counts=self._store["train"].predicate_counts() if adjusting else None,
+                training_counts=self._training.predicate_counts() if adjusting else None,
                 curve=adjusting,
             )
         metrics = evaluation.metrics
