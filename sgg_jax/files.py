@@ -47,8 +47,8 @@ def _explained(cause: str, text: str) -> str:
     return cause
 
 
-def read_lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Yields `FILE:LINE` and the text of each line that is not blank."""
+def read_lines(path: Path, errors: str = "strict") -> Iterator[tuple[str, str]]:
+    """Yields `FILE:LINE` and the text of each line that is not blank. `errors` is `decode`'s."""
     number = 1
     if not path.exists():
         raise SggError(f"{path}: no such file")
@@ -58,7 +58,7 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
             while line := file.readline(MAX_LINE_BYTES + 1):
                 if len(line) > MAX_LINE_BYTES:
                     raise SggError(f"{path}:{number}: over {MAX_LINE_BYTES:,} bytes long")
-                text = line.encode("latin-1").decode("utf-8-sig")
+                text = line.encode("latin-1").decode("utf-8-sig", errors)
                 if text.strip():
                     yield f"{path}:{number}", text
                 number += 1

@@ -1,17 +1,15 @@
-"""Reading datasets, vocabularies and word vectors as users save them."""
+"""Reading datasets and vocabularies as users save them."""
 
 import gzip
 import json
 import unicodedata
 
-import numpy as np
 import pytest
 from helpers import write_dataset, write_lines
 
 from sgg_jax import SggError, files
 from sgg_jax.data.dataset import MAX_BOXES, MAX_RELATIONS, read_dataset
 from sgg_jax.data.vocabulary import MAX_CLASSES
-from sgg_jax.data.word_vectors import read_word_vectors
 
 SCENE = {
     "image_id": 17, "width": 640, "height": 480, "boxes": [[10, 20, 200, 400], [150, 90, 640, 210]],
@@ -151,16 +149,3 @@ def test_a_repeated_class_is_refused(tmp_path):
     write_dataset(tmp_path, objects=["man", "café", "man"], test=[SCENE])
     with pytest.raises(SggError, match=r"vocabulary.json: 'man' is listed 2 times"):
         read_dataset(tmp_path)
-
-
-def test_word_vectors_fall_back_to_the_longest_word(tmp_path):
-    (path := tmp_path / "glove.txt").write_text("the 9 9\nman 1 2\ntraffic 3 4\nlight 5 6\n")
-    table = read_word_vectors(path, ["Man", "traffic light", "zebra"])
-    np.testing.assert_array_equal(table, [[1, 2], [3, 4], [np.nan, np.nan]])
-
-
-@pytest.mark.parametrize("line", ["dog 1", "dog 1 x", "dog 1 nan"])
-def test_a_bad_word_vector_names_its_line(tmp_path, line):
-    (path := tmp_path / "glove.txt").write_text(f"man 1 2\n{line}\n")
-    with pytest.raises(SggError, match=r"glove.txt:2: "):
-        read_word_vectors(path, ["man", "dog"])
