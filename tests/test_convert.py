@@ -71,6 +71,18 @@ def test_photos_are_found_and_correct_a_wrong_size(vg150, tmp_path):
     assert scene["boxes"][0] == [79, 51, 120, 71]
 
 
+def test_copies_of_a_file_are_one_file_unless_they_differ(vg150, tmp_path):
+    for folder in ("VG_100K", "VG_100K_2"):
+        photo(vg150 / folder / "13.jpg", (512, 256))
+        shutil.copy(vg150 / "image_data.json", vg150 / folder)
+    sgg_jax.convert("vg150", vg150, tmp_path / "out")
+    assert read_lines(tmp_path / "out/test.jsonl")[0]["file"] == "../vg150/VG_100K/13.jpg"
+    second = vg150 / "VG_100K_2/13.jpg"
+    second.write_bytes(second.read_bytes()[:-1] + b"?")
+    with pytest.raises(SggError, match=r"VG_100K/13.jpg and .*VG_100K_2/13.jpg differ"):
+        sgg_jax.convert("vg150", vg150, tmp_path / "other")
+
+
 def test_a_dataset_is_replaced_only_when_asked_and_only_by_a_whole_one(vg150, tmp_path):
     out = tmp_path / "out"
     sgg_jax.convert("vg150", vg150, out)
@@ -202,6 +214,14 @@ def test_coco_in_folders_whose_photos_share_a_name(tmp_path):
         "boxes": [[1, 2, 31, 42], [5, 0, 15, 8]], "labels": ["man", "hat"],
         "relations": [[1, "on", 0]] * 2,
     }]  # fmt: skip
+
+
+def test_a_coco_split_may_be_there_twice_only_as_a_copy(tmp_path):
+    source = save(tmp_path / "in", train=COCO, train_copy=COCO)
+    assert sgg_jax.convert("coco", source, tmp_path / "out") == {"train": (1, 2, 2)}
+    save(source, train_copy=COCO | {"rel_annotations": []})
+    with pytest.raises(SggError, match="so the train split is ambiguous"):
+        sgg_jax.convert("coco", source, tmp_path / "other")
 
 
 @pytest.mark.parametrize(

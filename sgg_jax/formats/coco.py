@@ -12,7 +12,7 @@ from sgg_jax.data.dataset import SceneRecord, Side
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.files import read_json
-from sgg_jax.formats.source import Annotations, Source
+from sgg_jax.formats.source import Annotations, Source, one_file
 
 _SPLIT_WORDS = {
     "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
@@ -57,11 +57,12 @@ class _File(msgspec.Struct):
 
 
 def read(source: Source) -> Annotations:
-    paths: dict[str, Path] = {}
+    found: dict[str, list[Path]] = defaultdict(list)
     for path in source.every(".json"):
         split = _split_of(path.stem) or (path.stem.endswith("coco") and _split_of(path.parent.name))
-        if split and paths.setdefault(split, path) != path:
-            raise SggError(f"both {paths[split]} and {path} look like the {split} split; keep one")
+        if split:
+            found[split].append(path)
+    paths = {split: one_file(copies, f"the {split} split") for split, copies in found.items()}
     if not paths:
         source.require("train.json", "train/_annotations.coco.json")
     files = {split: read_json(path, _File) for split, path in paths.items()}

@@ -1,8 +1,9 @@
 """What every format's reader is given, and what it gives."""
 
+import filecmp
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,14 +42,12 @@ class Source:
         return sorted(Path(path) for name in names for path in self._paths[name])
 
     def find(self, name: str, near: Path | None = None) -> Path | None:
-        """Of several files that end in `name`, the one under `near`."""
+        """Returns the file that ends in `name`. Of several, it prefers those under `near`."""
         name = name.replace("\\", "/")
         found = self._paths.get(name.rpartition("/")[2], [])
         found = [path for path in found if path.endswith(f"/{name}")] or found
         found = [path for path in found if near and Path(path).is_relative_to(near)] or found
-        if len(found) > 1:
-            raise SggError(f"both {found[0]} and {found[1]} exist, so {name} is ambiguous")
-        return Path(found[0]) if found else None
+        return one_file(found, name) if found else None
 
     def require(self, *names: str) -> Path:
         """The first of `names` that is there."""
@@ -60,6 +59,14 @@ class Source:
     def photo(self, name: str, near: Path | None = None) -> str | None:
         path = self.find(name, near)
         return str(path) if path else None
+
+
+def one_file(paths: Sequence[str | Path], meant: str) -> Path:
+    """Returns the first path. The others must be copies of it."""
+    for other in paths[1:]:
+        if not filecmp.cmp(paths[0], other, shallow=False):
+            raise SggError(f"{paths[0]} and {other} differ, so {meant} is ambiguous; keep one")
+    return Path(paths[0])
 
 
 def true_size(photo: str | None, listed: tuple[float, float]) -> tuple[float, float]:
