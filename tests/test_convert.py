@@ -83,6 +83,18 @@ def test_copies_of_a_file_are_one_file_unless_they_differ(vg150, tmp_path):
         sgg_jax.convert("vg150", vg150, tmp_path / "other")
 
 
+def test_image_data_of_ones_own_may_use_any_id_and_name_its_photos(vg150, tmp_path):
+    sizes = [{"id": n, "width": 512, "height": 256} for n in ("a", *range(1580, 1593))]
+    sizes[-1]["file_name"] = "mine/cat.png"
+    for name in ("1592.jpg", "mine/cat.png"):
+        photo(vg150 / name, (512, 256))
+    sgg_jax.convert("vg150", save(vg150, image_data=sizes), tmp_path)
+    [val], [test] = (read_lines(tmp_path / f"{split}.jsonl") for split in ("val", "test"))
+    assert (val["image_id"], test["image_id"], test["file"]) == ("a", 1592, "vg150/mine/cat.png")
+    with pytest.raises(SggError, match=r"has 14 images, but image_data.json 13"):
+        sgg_jax.convert("vg150", save(vg150, image_data=sizes[1:]), tmp_path / "other")
+
+
 def test_a_dataset_is_replaced_only_when_asked_and_only_by_a_whole_one(vg150, tmp_path):
     out = tmp_path / "out"
     sgg_jax.convert("vg150", vg150, out)
@@ -179,12 +191,41 @@ def test_raw_visual_genome_on_a_worked_example(raw, tmp_path):
     assert scene["relations"] == [[0, "wearing", 1], [0, "wearing", 2]]
 
 
+def test_raw_visual_genome_1_0_gives_the_same_scenes(raw, tmp_path):
+    sgg_jax.convert("vg", raw, tmp_path / "new")
+    for path in raw.glob("*.json"):
+        path.write_text(path.read_text().replace("image_id", "id").replace("object_id", "id"))
+    sgg_jax.convert("vg", raw, tmp_path / "old")
+    assert read_lines(tmp_path / "old/test.jsonl") == read_lines(tmp_path / "new/test.jsonl")
+
+
+def test_a_corrupt_id_is_dropped_only_from_visual_genome_itself(raw, tmp_path):
+    for path in raw.glob("*.json"):
+        path.write_text(path.read_text().replace('"image_id": 9', '"image_id": 1592'))
+    entry = {"image_id": "1592", "width": 100, "height": 100, "file_name": "mine.png"}
+    photo(raw / "mine.png", (100, 100))
+    sgg_jax.convert("vg", save(raw, image_data=[entry]), tmp_path)
+    [scene] = read_lines(tmp_path / "test.jsonl")
+    assert (scene["image_id"], scene["file"]) == (1592, "raw/mine.png")
+    save(raw, image_data=[entry | {"url": "https://example.org/VG_100K/1592.jpg"}])
+    with pytest.raises(SggError, match="holds no scene"):
+        sgg_jax.convert("vg", raw, tmp_path / "other")
+
+
+def test_an_image_that_image_data_lacks_is_named(raw, tmp_path, command):
+    save(raw, image_data=[{"image_id": 9, "width": 100, "height": 100}])
+    status, _, errors = command("convert", "--format=vg", "--source", raw, "--out", tmp_path)
+    assert status == 0 and "left out image 8: it is not in image_data.json" in errors
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda text: text[:-40], "objects.json: cut off"),
         (lambda text: text.replace('"w": 9', '"w": "wide"'), r"objects.json: entry 0: .*\.w"),
         (lambda text: text.replace('"image_id": 9', '"image_id": 7'), "entry 1 is not of the same"),
+        (lambda text: text.replace("image_id", "image"), "entry 0: has no `image_id` or `id`"),
+        (lambda text: text.replace("object_id", "key"), r"has no `object_id` .*objects\[0\]"),
     ],
 )
 def test_damaged_raw_files_are_refused_with_the_place(raw, tmp_path, damage, message):

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import h5py
-import msgspec
 import numpy as np
 
-from sgg_jax.data.dataset import SPLITS, SceneRecord, Side
+from sgg_jax.data.dataset import SPLITS, SceneRecord
 from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.files import read_json
+from sgg_jax.formats.image_data import CORRUPT_IDS, read_images, usual_val_images
 from sgg_jax.formats.source import Annotations, Source, true_size
 
-_CORRUPT = {1592, 1722, 4616, 4617}
 _SCALE = 1024  # the longer side, in the boxes' units
 _COLUMNS = (
     "split", "img_to_first_box", "img_to_last_box", "img_to_first_rel", "img_to_last_rel",
@@ -21,31 +19,17 @@ _COLUMNS = (
 )  # fmt: skip
 
 
-class ImageEntry(msgspec.Struct):
-    image_id: int
-    width: Side
-    height: Side
-
-
-def read_images(source: Source) -> list[ImageEntry]:
-    """Visual Genome's images, less the four whose files are corrupt."""
-    images = read_json(source.require("image_data.json"), list[ImageEntry])
-    return [image for image in images if image.image_id not in _CORRUPT]
-
-
-def usual_val_images(training_images: int) -> int:
-    return min(5000, training_images // 10)
-
-
 def read(source: Source) -> Annotations:
     path = source.require("VG-SGG-with-attri.h5", "VG-SGG.h5")
     names = read_vocabulary(source.require("VG-SGG-dicts-with-attri.json", "VG-SGG-dicts.json"))
-    images = read_images(source)
+    images = listed = read_images(source)
     split, first_box, last_box, first_row, last_row, boxes, labels, ends, predicates = _columns(
         path
     )
+    if len(images) != len(split):  # the released file has no rows for the corrupt photos
+        images = [image for image in listed if image.key not in CORRUPT_IDS]
     if len(images) != len(split):
-        raise SggError(f"{path}: has {len(split):,} images, but image_data.json {len(images):,}")
+        raise SggError(f"{path}: has {len(split):,} images, but image_data.json {len(listed):,}")
     _check_classes(path, names, labels, predicates)
     # As in the reference, a corner is cut to a whole number before the side is added.
     corners = np.trunc(boxes[:, :2] - boxes[:, 2:] / 2)
@@ -54,7 +38,7 @@ def read(source: Source) -> Annotations:
 
     def scenes() -> Iterator[tuple[str, SceneRecord]]:
         for index in kept.tolist():
-            image, photo = images[index], source.photo(f"{images[index].image_id}.jpg")
+            image, photo = images[index], images[index].photo(source)
             width, height = true_size(photo, (image.width, image.height))
             objects = slice(first_box[index], last_box[index] + 1)
             rows = slice(first_row[index], last_row[index] + 1)

@@ -1,6 +1,7 @@
 """Visual Genome's own JSON files, cleaned by the rules that made VG150 (Xu et al., 2017)."""
 
 import itertools
+import logging
 import string
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,9 +14,10 @@ from sgg_jax.data.dataset import SceneRecord
 from sgg_jax.errors import SggError
 from sgg_jax.files import read_lines, stream_json
 from sgg_jax.formats.frequent import Cut, Named, most_frequent
+from sgg_jax.formats.image_data import CORRUPT_IDS, OfImage, read_images, usual_val_images
 from sgg_jax.formats.source import Annotations, Source, true_size
-from sgg_jax.formats.vg150 import read_images, usual_val_images
 
+_log = logging.getLogger(__name__)
 _TRAINING_SHARE = 0.7
 _SMALLEST_AREA = 0.002  # of the image's
 _SAME_BOX, _SAME_OBJECT = 0.9, 0.6  # overlaps; the second also needs the same first name
@@ -23,7 +25,6 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class _Object(msgspec.Struct):
-    object_id: int
     x: float
     y: float
     w: float
@@ -31,6 +32,14 @@ class _Object(msgspec.Struct):
     names: list[str] = []
     name: str = ""
     merged_object_ids: list[int] = []
+    object_id: int | None = None
+    id: int | None = None  # version 1.0's name for it
+
+    def __post_init__(self) -> None:
+        if self.object_id is None:
+            self.object_id = self.id
+        if self.object_id is None:
+            raise ValueError("has no `object_id` or `id`")
 
 
 class _Relationship(msgspec.Struct):
@@ -39,13 +48,11 @@ class _Relationship(msgspec.Struct):
     object: _Object
 
 
-class _Objects(msgspec.Struct):
-    image_id: int
+class _Objects(OfImage):
     objects: list[_Object]
 
 
-class _Relationships(msgspec.Struct):
-    image_id: int
+class _Relationships(OfImage):
     relationships: list[_Relationship]
 
 
@@ -64,9 +71,12 @@ class _Aliases(dict[str, str]):
 
 def read(source: Source, objects: int = 150, predicates: int = 50) -> Annotations:
     """Uses the alias and class lists that are in the source, and does without the others."""
-    images = read_images(source)
+    every = read_images(source)
+    # The same ids are ordinary ones in a user's own files, which have no such links.
+    corrupt = {one.key for one in every if one.key in CORRUPT_IDS and "/VG_100K" in (one.url or "")}
+    images = [image for image in every if image.key not in corrupt]
     training = int(len(images) * _TRAINING_SHARE)
-    places = {image.image_id: index for index, image in enumerate(images)}
+    places = {image.key: index for index, image in enumerate(images)}
     object_names = _Aliases(source.find("object_alias.txt"))
     predicate_names = _Aliases(
         source.find("predicate_alias.txt") or source.find("relationship_alias.txt")
@@ -74,9 +84,11 @@ def read(source: Source, objects: int = 150, predicates: int = 50) -> Annotation
 
     def scenes() -> Iterator[Named]:
         for listed, related in _side_by_side(source):
-            if (index := places.get(listed.image_id)) is None:
+            if (index := places.get(listed.key)) is None:
+                if listed.key not in corrupt:
+                    _log.warning("left out image %r: it is not in image_data.json", listed.image_id)
                 continue
-            photo = source.photo(f"{listed.image_id}.jpg")
+            photo = images[index].photo(source)
             width, height = true_size(photo, (images[index].width, images[index].height))
             found = _objects(listed, related, _SMALLEST_AREA * width * height)
             names = [[object_names[name] for name in one.names or [one.name]] for one in found]
@@ -113,7 +125,7 @@ def _side_by_side(source: Source) -> Iterator[tuple[_Objects, _Relationships]]:
         stream_json(first, _Objects), stream_json(second, _Relationships)
     )
     for number, (listed, related) in enumerate(entries):
-        if listed is None or related is None or listed.image_id != related.image_id:
+        if listed is None or related is None or listed.key != related.key:
             raise SggError(f"{first} and {second}: entry {number} is not of the same image in both")
         yield listed, related
 
