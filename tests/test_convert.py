@@ -4,6 +4,7 @@ import functools
 import gzip
 import http.server
 import json
+import re
 import shutil
 import threading
 from collections import Counter
@@ -93,6 +94,57 @@ def test_image_data_of_ones_own_may_use_any_id_and_name_its_photos(vg150, tmp_pa
     assert (val["image_id"], test["image_id"], test["file"]) == ("a", 1592, "vg150/mine/cat.png")
     with pytest.raises(SggError, match=r"has 14 images, but image_data.json 13"):
         sgg_jax.convert("vg150", save(vg150, image_data=sizes[1:]), tmp_path / "other")
+
+
+def change_columns(folder, **changes):
+    with h5py.File(folder / "VG-SGG.h5", "r+") as file:
+        for name, change in changes.items():
+            file[name] = change(file.pop(name)[:])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"predicates": np.ravel, "labels": np.ravel},
+        {"split": np.vstack, "img_to_first_box": np.vstack},
+        {"split": np.float32, "labels": np.float64, "img_to_last_rel": np.float32},
+        {"relationships": np.uint64, "boxes_1024": np.float16, "predicates": np.uint8},
+        # The empty image's rows end before they start.
+        {"img_to_first_rel": lambda a: np.where(a < 0, 0, a), "img_to_first_box": np.abs,
+         "img_to_last_box": lambda a: np.where(a < 0, 3, a)},
+    ],
+)  # fmt: skip
+def test_other_shapes_and_types_of_columns_give_the_same_scenes(vg150, tmp_path, changes):
+    sgg_jax.convert("vg150", vg150, tmp_path / "usual")
+    change_columns(vg150, **changes)
+    sgg_jax.convert("vg150", vg150, tmp_path / "other")
+    for name in ("train.jsonl", "val.jsonl", "test.jsonl"):
+        assert read_lines(tmp_path / "other" / name) == read_lines(tmp_path / "usual" / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("split", lambda a: a - 1, "split[0] is -1; expected 0 (train)"),
+        ("split", lambda a: a + 1, "split[13] is 3"),
+        ("split", lambda a: a.astype("S5"), "`split` is not an array of numbers"),
+        ("split", lambda a: 0, "`split` has the shape ()"),
+        ("labels", lambda a: a - 1, "labels[0] is 0, but the dictionary has 1 to 2"),
+        ("labels", lambda a: a + 0.5, "labels[0] holds 1.5, which is not an index"),
+        ("labels", lambda a: a[1:], "`labels` has 27 rows, but `boxes_1024` 28"),
+        ("predicates", lambda a: np.tile(a, 2), "`predicates` has the shape (14, 2)"),
+        ("boxes_1024", np.transpose, "`boxes_1024` has the shape (4, 28); expected (rows, 4)"),
+        ("boxes_1024", lambda a: a * np.inf, "boxes_1024[0] holds inf"),
+        ("img_to_last_box", lambda a: a + 1, "img_to_last_box[13] are 26 and 28"),
+        ("img_to_last_rel", lambda a: a - 2, "img_to_last_rel[0] are 0 and -2"),
+        ("relationships", lambda a: a % 2, "image 1: its `relationships` point outside"),
+        ("relationships", lambda a: a + 1, "image 0: its `relationships` point outside"),
+    ],
+)
+def test_a_bad_column_is_refused_with_its_name(vg150, tmp_path, name, change, message):
+    change_columns(vg150, **{name: change})
+    with pytest.raises(SggError, match=f"VG-SGG.h5: .*{re.escape(message)}"):
+        sgg_jax.convert("vg150", vg150, tmp_path / "out")
 
 
 def test_a_dataset_is_replaced_only_when_asked_and_only_by_a_whole_one(vg150, tmp_path):
