@@ -324,11 +324,42 @@ def test_a_coco_split_may_be_there_twice_only_as_a_copy(tmp_path):
          r"train.json: rel_annotations\[0\]: there is no annotation with the id 9"),
         ({"categories": COCO["categories"][:1]}, "annotation 20: there is no category"),
         ({"rel_categories": None}, "train.json: .*rel_categories"),
+        ({"rel_annotations": None}, "train.json: has no `rel_annotations`, and there is no rel"),
+        ({"categories": [*COCO["categories"], {"id": "7", "name": "dog"}]},
+         "train.json: two `categories` have the id 7"),
     ],
 )  # fmt: skip
 def test_bad_coco_is_refused_with_the_place(tmp_path, change, message):
     with pytest.raises(SggError, match=message):
         sgg_jax.convert("coco", save(tmp_path / "in", train=COCO | change), tmp_path / "out")
+
+
+BOXES_ONLY = {key: value for key, value in COCO.items() if not key.startswith("rel_")}
+
+
+@pytest.mark.parametrize("names", [["__background__", "near", "on"], ["on", "near"]])
+def test_coco_with_a_rel_json(tmp_path, names):
+    rows = {"train": {"5": [[1, 0, names.index("on")]]}, "val": {}, "rel_categories": names}
+    source = save(tmp_path / "in", train=BOXES_ONLY, val=BOXES_ONLY, rel=rows)
+    assert sgg_jax.convert("coco", source, tmp_path) == {"train": (1, 2, 1), "val": (1, 2, 0)}
+    [scene] = read_lines(tmp_path / "train.jsonl")
+    assert (scene["labels"], scene["relations"]) == (["man", "hat"], [[1, "on", 0]])
+    assert json.loads((tmp_path / "vocabulary.json").read_text())["predicates"] == names[-2:]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (None, "this split is missing"),
+        ({"6": []}, "there is no image with the id 6"),
+        *(({"5": [[1, 0, p]]}, f"image 5: [1, 0, {p}] does not end in a") for p in (-1, 0, 2)),
+        *(({"5": [[s, 0, 1]]}, f"image 5: [{s}, 0, 1] points outside") for s in (-1, 2)),
+    ],
+)
+def test_a_bad_rel_json_is_refused_with_the_place(tmp_path, rows, message):
+    rel = {"train": rows, "rel_categories": ["__background__", "on"]}
+    with pytest.raises(SggError, match=re.escape(f"rel.json: train: {message}")):
+        sgg_jax.convert("coco", save(tmp_path / "in", train=BOXES_ONLY, rel=rel), tmp_path / "out")
 
 
 @pytest.fixture

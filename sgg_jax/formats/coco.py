@@ -1,8 +1,9 @@
-"""COCO JSON with `rel_annotations` and `rel_categories`, one file a split."""
+"""COCO JSON, one file a split, with the relations inside it or in RelTR's `rel.json`."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ _SPLIT_WORDS = {
     "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
     "test": "test",
 }  # fmt: skip
+_BACKGROUND = "__background__"
 Value = TypeVar("Value")
 Id = int | str
 
@@ -52,8 +54,18 @@ class _File(msgspec.Struct):
     images: list[_Image]
     annotations: list[_Box]
     categories: list[_Category]
-    rel_annotations: list[_Relation]
-    rel_categories: list[_Category]
+    rel_annotations: list[_Relation] | None = None
+    rel_categories: list[_Category] | None = None
+
+
+_Rows = dict[str, list[tuple[int, int, int]]]  # subject, object and predicate, by an image's id
+
+
+class _RelJson(msgspec.Struct):
+    rel_categories: list[str]  # Visual Genome's start with the background; Open Images' have none
+    train: _Rows | None = None
+    val: _Rows | None = None
+    test: _Rows | None = None
 
 
 def read(source: Source) -> Annotations:
@@ -65,20 +77,31 @@ def read(source: Source) -> Annotations:
     paths = {split: one_file(copies, f"the {split} split") for split, copies in found.items()}
     if not paths:
         source.require("train.json", "train/_annotations.coco.json")
-    files = {split: read_json(path, _File) for split, path in paths.items()}
-    objects, predicates = (
-        {c.name: None for file in files.values() for c in getattr(file, key)}.keys()
-        for key in ("categories", "rel_categories")
-    )
+    objects: dict[str, None] = {}
+    predicates: dict[str, None] = {}
+    splits: dict[str, dict[str, SceneRecord]] = {}
+    read_rel_json = functools.cache(lambda path: read_json(path, _RelJson))
+    for split, path in paths.items():
+        file = read_json(path, _File)
+        with located(path):
+            splits[split] = _records(file)
+        if file.rel_annotations is not None:
+            names = [category.name for category in file.rel_categories or ()]
+        elif rel_path := source.find("rel.json", near=path.parent):
+            names = (relations := read_rel_json(rel_path)).rel_categories
+            with located(f"{rel_path}: {split}"):
+                _add_rows(splits[split], getattr(relations, split), names)
+        else:
+            raise SggError(f"{path}: has no `rel_annotations`, and there is no rel.json")
+        objects |= dict.fromkeys(category.name for category in file.categories)
+        predicates |= dict.fromkeys(names)
     vocabulary = Vocabulary(
-        *(tuple(n for n in names if n != "__background__") for names in (objects, predicates))
+        *(tuple(n for n in names if n != _BACKGROUND) for names in (objects, predicates))
     )
 
     def scenes() -> Iterator[tuple[str, SceneRecord]]:
         for split, path in paths.items():
-            with located(path):
-                records = _records(files.pop(split))
-            for record in records:
+            for record in splits.pop(split).values():
                 record.file = source.photo(record.file or "", near=path.parent)
                 yield split, record
 
@@ -90,10 +113,20 @@ def _split_of(name: str) -> str | None:
     return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
 
 
-def _records(file: _File) -> list[SceneRecord]:
-    objects, predicates = (
-        {str(c.id): c.name for c in listed} for listed in (file.categories, file.rel_categories)
-    )
+def _names_by_id(categories: Sequence[_Category], key: str) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for category in categories:
+        if names.setdefault(str(category.id), category.name) != category.name:
+            raise SggError(f"two `{key}` have the id {category.id}")
+    return names
+
+
+def _records(file: _File) -> dict[str, SceneRecord]:
+    """Returns the scenes by their ids."""
+    if file.rel_annotations is not None and file.rel_categories is None:
+        raise SggError("has `rel_annotations` but no `rel_categories`")
+    objects = _names_by_id(file.categories, "categories")
+    predicates = _names_by_id(file.rel_categories or (), "rel_categories")
     records = {
         str(i.id): SceneRecord(i.id, [], [], i.width, i.height, [], i.file_name)
         for i in file.images
@@ -109,7 +142,7 @@ def _records(file: _File) -> list[SceneRecord]:
             places[str(box.id)][str(box.image_id)] = len(record.boxes)
             record.boxes.append((x, y, round(x + width, 4), round(y + height, 4)))
             record.labels.append(_get(objects, box.category_id, "category"))
-    for number, row in enumerate(file.rel_annotations):
+    for number, row in enumerate(file.rel_annotations or ()):
         with located(f"rel_annotations[{number}]"):
             first, second = (_get(places, i, "annotation") for i in (row.subject_id, row.object_id))
             images = first.keys() & second.keys()
@@ -118,7 +151,27 @@ def _records(file: _File) -> list[SceneRecord]:
                 raise SggError("its two boxes are not of one image")
             image, predicate = images.pop(), _get(predicates, row.predicate_id, "rel_category")
             records[image].relations.append((first[image], predicate, second[image]))
-    return list(records.values())
+    return records
+
+
+def _add_rows(records: Mapping[str, SceneRecord], rows: _Rows | None, names: Sequence[str]) -> None:
+    """Adds the relations of rel.json, whose ends count an image's annotations in file order."""
+    if rows is None:
+        raise SggError("this split is missing")
+    for image_id, triples in rows.items():
+        record = _get(records, image_id, "image")
+        for first, second, predicate in triples:
+            if not 0 <= predicate < len(names) or names[predicate] == _BACKGROUND:
+                cause = f"does not end in a predicate of the {len(names)} `rel_categories`"
+            elif min(first, second) < 0 or max(first, second) >= len(record.boxes):
+                cause = f"points outside the image's {len(record.boxes)} annotations"
+            else:
+                record.relations.append((first, names[predicate], second))
+                continue
+            raise SggError(
+                f"image {image_id}: {[first, second, predicate]} {cause}; a row is subject, object "
+                "and predicate, each counted from 0"
+            )
 
 
 def _get(listed: Mapping[str, Value], key: Id, kind: str) -> Value:
