@@ -286,6 +286,17 @@ def test_damaged_raw_files_are_refused_with_the_place(raw, tmp_path, damage, mes
         sgg_jax.convert("vg", raw, tmp_path / "out")
 
 
+def test_gqa_takes_a_size_from_the_photo_where_there_is_one(tmp_path):
+    box = {"name": "hat", "x": 50, "y": 2, "w": 10, "h": 8}
+    objects = {"a": box | {"relations": [{"name": "on", "object": "b"}]}, "b": box}
+    graph = {"width": 60, "height": 80, "objects": objects}
+    photo(save(tmp_path / "in", val_sceneGraphs={"1": graph, "2": graph}) / "1.jpg", (80, 60))
+    sgg_jax.convert("gqa", tmp_path / "in", tmp_path)
+    scenes = read_lines(tmp_path / "val.jsonl")
+    assert [(scene["width"], scene["height"]) for scene in scenes] == [(80, 60), (60, 80)]
+    assert scenes[0]["boxes"] == [[50, 2, 60, 10]] * 2
+
+
 COCO = {
     "images": [{"id": 5, "file_name": "a.jpg", "width": 64, "height": 48}],
     "categories": [{"id": 7, "name": "man"}, {"id": 3, "name": "hat"}],
@@ -307,6 +318,13 @@ def test_coco_in_folders_whose_photos_share_a_name(tmp_path):
         "boxes": [[1, 2, 31, 42], [5, 0, 15, 8]], "labels": ["man", "hat"],
         "relations": [[1, "on", 0]] * 2,
     }]  # fmt: skip
+
+
+def test_coco_keeps_its_own_size_for_a_scaled_photo(tmp_path):
+    photo(save(tmp_path / "in", test=COCO) / "a.jpg", (32, 24))
+    sgg_jax.convert("coco", tmp_path / "in", tmp_path)
+    [scene] = read_lines(tmp_path / "test.jsonl")
+    assert (scene["file"], scene["width"], scene["boxes"][0]) == ("in/a.jpg", 64, [1, 2, 31, 42])
 
 
 def test_a_coco_split_may_be_there_twice_only_as_a_copy(tmp_path):

@@ -8,7 +8,7 @@ from sgg_jax.data.dataset import SPLITS, SceneRecord, Side
 from sgg_jax.errors import SggError
 from sgg_jax.files import stream_json_members
 from sgg_jax.formats.frequent import Cut, Named, most_frequent
-from sgg_jax.formats.source import Annotations, Source
+from sgg_jax.formats.source import Annotations, Source, true_size
 
 
 class _Relation(msgspec.Struct):
@@ -48,7 +48,8 @@ def read(source: Source, objects: int = 200, predicates: int = 100) -> Annotatio
                 except KeyError as error:
                     raise SggError(f"{path}: image {image_id} has no object {error}") from None
                 boxes = [(one.x, one.y, one.x + one.w, one.y + one.h) for one in found]
-                size, photo = (graph.width, graph.height), source.photo(f"{image_id}.jpg")
+                photo = source.photo(f"{image_id}.jpg")
+                size = true_size(photo, (graph.width, graph.height))
                 record = SceneRecord(image_id, boxes, [], *size, relations, photo)
                 yield Named(split, record, [[one.name] for one in found])
 
