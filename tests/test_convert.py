@@ -96,6 +96,12 @@ def test_image_data_of_ones_own_may_use_any_id_and_name_its_photos(vg150, tmp_pa
         sgg_jax.convert("vg150", save(vg150, image_data=sizes[1:]), tmp_path / "other")
 
 
+def test_an_id_twice_in_a_split_is_refused(vg150, tmp_path):
+    sizes = [{"image_id": n, "width": 512, "height": 256} for n in (0, 1, "1", *range(3, 14))]
+    with pytest.raises(SggError, match="image '1': appears a second time in the train split"):
+        sgg_jax.convert("vg150", save(vg150, image_data=sizes), tmp_path / "out")
+
+
 def change_columns(folder, **changes):
     with h5py.File(folder / "VG-SGG.h5", "r+") as file:
         for name, change in changes.items():
@@ -350,6 +356,31 @@ def test_a_coco_split_may_be_there_twice_only_as_a_copy(tmp_path):
 def test_bad_coco_is_refused_with_the_place(tmp_path, change, message):
     with pytest.raises(SggError, match=message):
         sgg_jax.convert("coco", save(tmp_path / "in", train=COCO | change), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("boxes", "relations", "cause"), [(301, 1, "301 boxes"), (2, 100_001, "100,001 relations")]
+)
+def test_a_scene_past_a_limit_is_left_out_only_when_asked(
+    tmp_path, command, boxes, relations, cause
+):
+    box, image = COCO["annotations"][0], COCO["images"][0]
+    images = [image | {"id": number} for number in (4, 5)]
+    annotations = [
+        box | {"image_id": number, "id": index}
+        for number, count in ((4, boxes), (5, 300)) for index in range(count)
+    ]  # fmt: skip
+    save(
+        tmp_path / "in",
+        train={"images": images, "annotations": annotations, "categories": COCO["categories"]},
+        rel={"train": {"4": [[0, 1, 0]] * relations, "5": [[0, 1, 0]]}, "rel_categories": ["on"]},
+    )
+    flags = "--format=coco", "--source", tmp_path / "in", "--out", tmp_path / "out"
+    status, _, errors = command("convert", *flags)
+    assert status == 1 and re.search(f"image 4: {cause}; .* --skip-oversized", errors)
+    status, out, errors = command("convert", *flags, "--skip-oversized")
+    assert (status, out) == (0, "train: 1 scenes, 300 boxes, 1 relations\n")
+    assert f"left out image 4 of train: {cause}" in errors
 
 
 BOXES_ONLY = {key: value for key, value in COCO.items() if not key.startswith("rel_")}

@@ -13,7 +13,15 @@ from typing import IO, NamedTuple
 import msgspec
 from tqdm import tqdm
 
-from sgg_jax.data.dataset import SPLITS, UNFINISHED, SceneRecord, parse_record
+from sgg_jax.data.dataset import (
+    MAX_BOXES,
+    MAX_RELATIONS,
+    SPLITS,
+    UNFINISHED,
+    SceneRecord,
+    check_limit,
+    parse_record,
+)
 from sgg_jax.data.vocabulary import FILE_NAME
 from sgg_jax.errors import SggError, located
 from sgg_jax.formats import coco, gqa, vg150, visual_genome, vrd
@@ -47,11 +55,13 @@ def convert(
     objects: int | None = None,
     predicates: int | None = None,
     val_images: int | None = None,
+    skip_oversized: bool = False,
     overwrite: bool = False,
 ) -> dict[str, SplitSize]:
     """Writes the dataset, which points to the photos where they are, and returns its sizes.
 
     `objects` and `predicates` are how many of the most frequent classes to keep, with 0 for all.
+    `skip_oversized` leaves out each scene with too many boxes or relations, and logs its id.
     """
     if format not in READERS:
         raise SggError(f"unknown format {format!r}; choose from {', '.join(READERS)}")
@@ -68,7 +78,7 @@ def convert(
     busy = f"{folder}: another process is writing this dataset"
     with exclusive(folder / ".lock", busy), writing_to(folder), _scratch(folder) as scratch:
         old = _replaceable(folder, overwrite)
-        scenes = checked_scenes(annotations, val_images, source)
+        scenes = checked_scenes(annotations, val_images, source, skip_oversized)
         sizes = _write(scenes, scratch, folder.resolve(), files.has_photos)
         if not sizes:
             raise SggError(f"{source}: holds no scene")
@@ -105,16 +115,25 @@ def _scratch(folder: Path) -> Iterator[Path]:
 
 
 def checked_scenes(
-    annotations: Annotations, val_images: int | None, source: object
+    annotations: Annotations, val_images: int | None, source: object, skip_oversized: bool = False
 ) -> Iterator[tuple[str, SceneRecord]]:
     """Holds out the first training scenes that have a relation.
 
     Where scenes are held out, a source's own validation split becomes the test split.
     """
     wanted = annotations.val_images if val_images is None else val_images
-    left, testing = wanted, set()
+    left, testing, seen = wanted, set(), set()
     for split, given in annotations.scenes:
-        with located(f"{source}: image {given.image_id!r}"):
+        place = f"{source}: image {given.image_id!r}"
+        try:
+            check_limit(given.boxes, MAX_BOXES, "boxes")
+            check_limit(given.relations, MAX_RELATIONS, "relations")
+        except SggError as error:
+            if not skip_oversized:
+                raise SggError(f"{place}: {error}; --skip-oversized leaves it out") from None
+            _log.warning("left out image %r of %s: %s", given.image_id, split, error)
+            continue
+        with located(place):
             record = parse_record(msgspec.structs.asdict(given), SceneRecord)
             record.scene(annotations.vocabulary)
         if wanted and split != "train":
@@ -124,6 +143,9 @@ def checked_scenes(
             left, split = left - 1, "val"
         if len(testing) > 1:
             raise SggError(f"--val-images would be ignored: {source} has a validation split")
+        if (key := (split, str(record.image_id))) in seen:
+            raise SggError(f"{place}: appears a second time in the {split} split")
+        seen.add(key)
         yield split, record
     if left:
         raise SggError(f"{source}: has too few training scenes to hold out {wanted:,}")
