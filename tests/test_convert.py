@@ -78,14 +78,13 @@ def test_copies_of_a_file_are_one_file_unless_they_differ(vg150, tmp_path):
         shutil.copy(vg150 / "image_data.json", vg150 / folder)
     sgg_jax.convert("vg150", vg150, tmp_path / "out")
     assert read_lines(tmp_path / "out/test.jsonl")[0]["file"] == "../vg150/VG_100K/13.jpg"
-    second = vg150 / "VG_100K_2/13.jpg"
-    second.write_bytes(second.read_bytes()[:-1] + b"?")
-    with pytest.raises(SggError, match=r"VG_100K/13.jpg and .*VG_100K_2/13.jpg differ"):
+    (vg150 / "13.jpg").write_bytes((vg150 / "VG_100K/13.jpg").read_bytes()[:-1] + b"?")
+    with pytest.raises(SggError, match=r"vg150/13.jpg and .*VG_100K/13.jpg differ"):
         sgg_jax.convert("vg150", vg150, tmp_path / "other")
 
 
 def test_image_data_of_ones_own_may_use_any_id_and_name_its_photos(vg150, tmp_path):
-    sizes = [{"id": n, "width": 512, "height": 256} for n in ("a", *range(1580, 1593))]
+    sizes = [{"id": n, "width": 512, "height": 256, "url": 0} for n in ("a", *range(1580, 1593))]
     sizes[-1]["file_name"] = "mine/cat.png"
     for name in ("1592.jpg", "mine/cat.png"):
         photo(vg150 / name, (512, 256))

@@ -32,7 +32,7 @@ class ImageEntry(OfImage):
     width: Side
     height: Side
     file_name: str | None = None
-    url: str | None = None
+    url: object = None  # any placeholder serves in a user's file
 
     def photo(self, source: Source) -> str | None:
         return source.photo(self.file_name or f"{self.image_id}.jpg")

@@ -108,8 +108,8 @@ def _column(
     if name != _BOXES:
         valid &= values == np.trunc(values)
     if len(wrong := np.argwhere(~valid)):
-        expected = "a coordinate" if name == _BOXES else "an index"
-        raise SggError(f"{name}[{wrong[0, 0]}] holds {values[*wrong[0]]:g}, which is not {expected}")
+        kind = "a coordinate" if name == _BOXES else "an index"
+        raise SggError(f"{name}[{wrong[0, 0]}] holds {values[*wrong[0]]:g}, which is not {kind}")
     return values if name == _BOXES else values.astype(np.int64)
 
 

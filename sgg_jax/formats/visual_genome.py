@@ -73,7 +73,7 @@ def read(source: Source, objects: int = 150, predicates: int = 50) -> Annotation
     """Uses the alias and class lists that are in the source, and does without the others."""
     every = read_images(source)
     # The same ids are ordinary ones in a user's own files, which have no such links.
-    corrupt = {one.key for one in every if one.key in CORRUPT_IDS and "/VG_100K" in (one.url or "")}
+    corrupt = {one.key for one in every if one.key in CORRUPT_IDS and "/VG_100K" in str(one.url)}
     images = [image for image in every if image.key not in corrupt]
     training = int(len(images) * _TRAINING_SHARE)
     places = {image.key: index for index, image in enumerate(images)}
