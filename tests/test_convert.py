@@ -9,6 +9,7 @@ import shutil
 import threading
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -19,6 +20,7 @@ from PIL import Image
 import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.data.sources import open_store
+from sgg_jax.formats.named import photos_of
 
 
 def save(folder, **files):
@@ -442,7 +444,7 @@ def served(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
 
         def address(path):
             file = Path(shutil.make_archive(str(path), "zip", path)) if path.is_dir() else path
@@ -452,17 +454,27 @@ def served(tmp_path, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.usefixtures("only_one_device")
-@pytest.mark.parametrize("name", ["vrd", "visual_genome"])
-def test_a_tfds_dataset_gives_the_store_that_its_folder_does(
-    name, vrd, vg150, served, tmp_path, monkeypatch
-):
+@pytest.fixture
+def tfds(vrd, served, tmp_path, monkeypatch):
+    """The builders, with no real link, and with any use of TFDS's shuffler needing TensorFlow."""
     from sgg_jax.formats import tfds
 
     monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setattr("tensorflow_datasets.core.shuffle.MAX_MEM_BUFFER_SIZE", 0)
+    monkeypatch.setattr("tensorflow_datasets.core.shuffle.tf", None)
+    monkeypatch.setattr(tfds.VisualGenome, "URLS", [])
+    monkeypatch.setattr(tfds.Vrd, "URLS", [served(vrd / "json")])
+    monkeypatch.setattr(tfds.Vrd, "VAL_IMAGES", 1)
+    return tfds
+
+
+@pytest.mark.usefixtures("only_one_device", "quick_compilation")
+@pytest.mark.parametrize("name", ["vrd", "visual_genome"])
+def test_a_tfds_dataset_gives_the_store_that_its_folder_does(
+    name, tfds, vrd, vg150, served, tmp_path, monkeypatch
+):
     if name == "vrd":
-        monkeypatch.setattr(tfds.Vrd, "URLS", [served(vrd / "json"), served(vrd / "photos")])
-        monkeypatch.setattr(tfds.Vrd, "VAL_IMAGES", 1)
+        shutil.make_archive(tmp_path / "tfds/downloads/manual/sg_dataset", "zip", vrd / "photos")
         sgg_jax.convert("vrd", vrd, tmp_path / "folder", val_images=1)
         extractor = tiny_resnet(tmp_path)
     else:
@@ -480,3 +492,36 @@ def test_a_tfds_dataset_gives_the_store_that_its_folder_does(
         for a, b in zip(built[split], converted[split], strict=True):
             assert a.scene.image_id == str(b.scene.image_id)
             np.testing.assert_equal(tuple(a.features), tuple(b.features))
+    # Stores find their photos again by SPLIT/INDEX.
+    scene = built["test"].scene(0)
+    [original] = vrd.rglob("d.gif") if name == "vrd" else vg150.rglob("13.jpg")
+    assert scene.file == "test/0"
+    assert photos_of(f"tfds:{name}")(scene).read_bytes() == original.read_bytes()
+
+
+def test_tfds_says_where_vrds_photos_must_be_put(tfds, tmp_path):
+    archive = tmp_path / "tfds/downloads/manual/sg_dataset.zip"
+    for _ in ("no folder", "a folder with other files"):
+        with pytest.raises(SggError, match=f"{re.escape(str(archive))}: no such file. .* by hand"):
+            tfds.read_dataset("vrd")
+        save(archive.parent, other=[])
+    archive.write_text("<html>Not found</html>")
+    with pytest.raises(SggError, match=r"sg_dataset.zip: cut off, or not a zip file"):
+        tfds.read_dataset("vrd")
+
+
+def test_tfds_data_with_photos_in_its_records_still_gives_them(tfds, tmp_path):
+    from tensorflow_datasets import core, features
+
+    class Vrd(tfds.ShardBasedBuilder, skip_registration=True):
+        name, VERSION = "vrd", core.Version("1.0.0")
+
+        def _info(self):
+            image = features.Tensor(shape=(), dtype=np.bytes_)
+            return core.DatasetInfo(builder=self, features=features.FeaturesDict({"image": image}))
+
+        def _shard_iterators_per_split(self, dl_manager):
+            return {"test": [lambda: enumerate([{"image": b"first"}, {"image": b"second"}])]}
+
+    Vrd(file_format="array_record").download_and_prepare()
+    assert photos_of("tfds:vrd")(SimpleNamespace(file="test/1")) == b"second"

@@ -22,6 +22,7 @@ from sgg_jax.data.dataset import (
     check_limit,
     parse_record,
 )
+from sgg_jax.data.scenes import Scene
 from sgg_jax.data.vocabulary import FILE_NAME
 from sgg_jax.errors import SggError, located
 from sgg_jax.formats import coco, gqa, vg150, visual_genome, vrd
@@ -116,10 +117,11 @@ def _scratch(folder: Path) -> Iterator[Path]:
 
 def checked_scenes(
     annotations: Annotations, val_images: int | None, source: object, skip_oversized: bool = False
-) -> Iterator[tuple[str, SceneRecord]]:
-    """Holds out the first training scenes that have a relation.
+) -> Iterator[tuple[str, SceneRecord, Scene]]:
+    """Yields each scene's split, and the scene as a record and as arrays.
 
-    Where scenes are held out, a source's own validation split becomes the test split.
+    The first `val_images` training scenes that have a relation are held out. A source's own
+    validation split then becomes the test split.
     """
     wanted = annotations.val_images if val_images is None else val_images
     left, testing, seen = wanted, set(), set()
@@ -135,7 +137,7 @@ def checked_scenes(
             continue
         with located(place):
             record = parse_record(msgspec.structs.asdict(given), SceneRecord)
-            record.scene(annotations.vocabulary)
+            scene = record.scene(annotations.vocabulary)
         if wanted and split != "train":
             testing.add(split)
             split = "test"
@@ -146,19 +148,19 @@ def checked_scenes(
         if (key := (split, str(record.image_id))) in seen:
             raise SggError(f"{place}: appears a second time in the {split} split")
         seen.add(key)
-        yield split, record
+        yield split, record, scene
     if left:
         raise SggError(f"{source}: has too few training scenes to hold out {wanted:,}")
 
 
 def _write(
-    scenes: Iterator[tuple[str, SceneRecord]], scratch: Path, folder: Path, has_photos: bool
+    scenes: Iterator[tuple[str, SceneRecord, Scene]], scratch: Path, folder: Path, has_photos: bool
 ) -> dict[str, SplitSize]:
     files: dict[str, IO[bytes]] = {}
     counts: dict[str, Counter[str]] = {split: Counter() for split in SPLITS}
     without_photo = 0
     with ExitStack() as stack:
-        for split, record in tqdm(scenes, "convert", unit="scene", disable=None):
+        for split, record, _ in tqdm(scenes, "convert", unit="scene", disable=None):
             if split not in files:
                 files[split] = stack.enter_context((scratch / f"{split}.jsonl").open("wb"))
             if record.file:

@@ -4,24 +4,29 @@ Importing this module registers `visual_genome` and `vrd`.
 """
 
 import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
+from zipfile import ZipFile
 
 import numpy as np
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core.dataset_builder import ShardBasedBuilder
 
 from sgg_jax.data.dataset import SPLITS, Dataset
-from sgg_jax.data.photos import Photos
+from sgg_jax.data.photos import PhotoFile, Photos
 from sgg_jax.data.scenes import Scene
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
+from sgg_jax.files import DAMAGED_ARCHIVE
 from sgg_jax.formats.conversion import READERS, checked_scenes
 from sgg_jax.formats.source import Source
 
 
-class _SceneGraphs(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+# The usual GeneratorBasedBuilder needs TensorFlow once a split is over 1,000 MiB.
+class _SceneGraphs(ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+    VERSION = tfds.core.Version("2.0.0")
     FORMAT: ClassVar[str]
     URLS: ClassVar[Sequence[str]]
     VAL_IMAGES: ClassVar[int | None] = None
@@ -35,7 +40,7 @@ class _SceneGraphs(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
 
         features = {
             "image_id": tfds.features.Text(),
-            "image": tfds.features.Tensor(shape=(), dtype=np.bytes_, doc="The file's bytes"),
+            "file": tfds.features.Text(doc="The photo's path, from the builder's data_dir"),
             "size": tfds.features.Tensor(shape=(2,), dtype=np.float32, doc="Width and height"),
             "boxes": rows(4, dtype=np.float32),
             "labels": rows(dtype=np.int32),
@@ -49,43 +54,42 @@ class _SceneGraphs(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
             disable_shuffling=True,
         )
 
-    def _download_and_prepare(self, dl_manager: Any, **options: Any) -> None:
-        downloads = dl_manager.download(list(self.URLS))
-        with tempfile.TemporaryDirectory(dir=dl_manager.download_dir) as folder:
-            self._unpacked = Path(folder)
-            for url, path in zip(self.URLS, downloads, strict=True):
-                if url.endswith(".zip"):
-                    shutil.unpack_archive(path, folder, "zip")  # TFDS's own way needs TensorFlow
-                else:
-                    shutil.copy(path, self._unpacked / url.rpartition("/")[2])
-            super()._download_and_prepare(dl_manager, **options)
+    def _files(self, dl_manager: Any) -> dict[str, Path]:
+        """Downloads the files, and returns their paths by their original names."""
+        return dl_manager.download({url.rpartition("/")[2]: url for url in self.URLS})
 
-    def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        annotations = READERS[self.FORMAT](Source(self._unpacked))
+    def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, Any]:
+        folder = Path(self.data_dir).resolve()
+        (unpacked := folder / "files").mkdir()
+        for name, path in self._files(dl_manager).items():
+            if not name.endswith(".zip"):
+                shutil.copyfile(path, unpacked / name)
+                continue
+            try:
+                with ZipFile(path) as archive:  # TFDS's own way needs TensorFlow
+                    archive.extractall(unpacked)
+            except DAMAGED_ARCHIVE as error:
+                raise SggError(f"{path}: cut off, or not a zip file ({error})") from None
+        annotations = READERS[self.FORMAT](Source(unpacked))
         self.info.metadata.update(vars(annotations.vocabulary))
-        splits: dict[str, list[Scene]] = {}
-        for split, record in checked_scenes(annotations, self.VAL_IMAGES, self.name):
-            if record.file is None:
-                raise SggError(f"{self.name}: the download lacks image {record.image_id!r}")
-            splits.setdefault(split, []).append(record.scene(annotations.vocabulary))
-        return {split: self._generate_examples(scenes) for split, scenes in splits.items()}
-
-    def _generate_examples(self, scenes: Sequence[Scene]) -> Iterator[tuple[int, dict[str, Any]]]:
-        for index, scene in enumerate(scenes):
-            yield index, {
+        splits: dict[str, list[dict[str, Any]]] = {}
+        for split, _, scene in checked_scenes(annotations, self.VAL_IMAGES, self.name):
+            if not scene.file:
+                raise SggError(f"{self.name}: the download lacks image {scene.image_id!r}")
+            splits.setdefault(split, []).append({
                 "image_id": str(scene.image_id),
-                "image": Path(scene.file).read_bytes(),
+                "file": Path(scene.file).relative_to(folder).as_posix(),
                 "size": np.array([scene.width, scene.height], np.float32),
                 "boxes": scene.boxes,
                 "labels": scene.labels,
                 "relations": scene.relations,
-            }  # fmt: skip
+            })  # fmt: skip
+        return {split: [partial(enumerate, rows)] for split, rows in splits.items()}
 
 
 class VisualGenome(_SceneGraphs):
     """Visual Genome (Krishna et al., 2017) in the VG150 split of Xu et al. (2017)."""
 
-    VERSION = tfds.core.Version("1.0.0")
     FORMAT = "vg150"
     URLS = (
         "https://cs.stanford.edu/people/rak248/VG_100K_2/images.zip",
@@ -99,13 +103,22 @@ class VisualGenome(_SceneGraphs):
 class Vrd(_SceneGraphs):
     """Visual Relationship Detection (Lu et al., 2016), with 400 training images held out."""
 
-    VERSION = tfds.core.Version("1.0.0")
     FORMAT = "vrd"
     VAL_IMAGES = 400
-    URLS = (
-        "https://cs.stanford.edu/people/ranjaykrishna/vrd/json_dataset.zip",
-        "http://imagenet.stanford.edu/internal/jcjohns/scene_graphs/sg_dataset.zip",
+    URLS = ("https://cs.stanford.edu/people/ranjaykrishna/vrd/json_dataset.zip",)
+    MANUAL_DOWNLOAD_INSTRUCTIONS = (
+        "VRD's photos must be downloaded by hand, since their official link is dead. Put a copy of "
+        "sg_dataset.zip in TFDS's folder for manual downloads, and run the same command again."
     )
+
+    def _files(self, dl_manager: Any) -> dict[str, Path]:
+        try:
+            photos = dl_manager.manual_dir / "sg_dataset.zip"
+        except AssertionError:  # how TFDS says that the folder is missing or empty
+            photos = dl_manager.download_dir / "manual/sg_dataset.zip"
+        if not photos.exists():
+            raise SggError(f"{photos}: no such file. {self.MANUAL_DOWNLOAD_INSTRUCTIONS}")
+        return super()._files(dl_manager) | {photos.name: photos}
 
 
 _BUILDERS = {"visual_genome": VisualGenome, "vrd": Vrd}
@@ -115,6 +128,8 @@ def _prepared(name: str) -> Any:
     if name not in _BUILDERS:
         raise SggError(f"unknown TFDS dataset {name!r}; choose from {', '.join(_BUILDERS)}")
     builder = _BUILDERS[name]()
+    if (first := builder.data_path.with_name("1.0.0")).exists() and not builder.is_prepared():
+        return tfds.builder_from_directory(first)  # its photos may be the user's only copy
     try:
         builder.download_and_prepare()
     except tfds.download.DownloadError as error:
@@ -142,10 +157,13 @@ def read_dataset(name: str) -> Dataset:
 
 
 def photos(name: str) -> Photos:
-    sources = _prepared(name).as_data_source()
+    builder = _prepared(name)
+    sources = builder.as_data_source()
 
-    def photo(scene: Scene) -> bytes:
+    def photo(scene: Scene) -> PhotoFile:
         split, index = scene.file.split("/")
-        return sources[split][int(index)]["image"]
+        row = sources[split][int(index)]
+        # Version 1.0.0 has the photos in its records.
+        return row["image"] if "image" in row else Path(builder.data_dir, row["file"].decode())
 
     return photo
