@@ -99,7 +99,7 @@ def test_image_data_of_ones_own_may_use_any_id_and_name_its_photos(vg150, tmp_pa
 
 def test_an_id_twice_in_a_split_is_refused(vg150, tmp_path):
     sizes = [{"image_id": n, "width": 512, "height": 256} for n in (0, 1, "1", *range(3, 14))]
-    with pytest.raises(SggError, match="image '1': appears a second time in the train split"):
+    with pytest.raises(SggError, match="image 1: appears a second time in the train split"):
         sgg_jax.convert("vg150", save(vg150, image_data=sizes), tmp_path / "out")
 
 

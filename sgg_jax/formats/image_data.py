@@ -1,5 +1,7 @@
 """Visual Genome's image_data.json, which users also write for their own photos."""
 
+from contextlib import suppress
+
 import msgspec
 
 from sgg_jax.data.dataset import Side
@@ -7,7 +9,7 @@ from sgg_jax.data.scenes import ImageId
 from sgg_jax.files import read_json
 from sgg_jax.formats.source import Source
 
-CORRUPT_IDS = {"1592", "1722", "4616", "4617"}  # their photos in Visual Genome cannot be read
+CORRUPT_IDS = {1592, 1722, 4616, 4617}  # their photos in Visual Genome cannot be read
 
 
 class OfImage(msgspec.Struct, kw_only=True):
@@ -21,11 +23,8 @@ class OfImage(msgspec.Struct, kw_only=True):
             if self.id is None:
                 raise ValueError("has no `image_id` or `id`")
             self.image_id = self.id
-
-    @property
-    def key(self) -> str:
-        """The id as text, since 17 and "17" are one image."""
-        return str(self.image_id)
+        with suppress(msgspec.ValidationError):  # 17 and "17" are one image
+            self.image_id = msgspec.convert(self.image_id, int, strict=False)
 
 
 class ImageEntry(OfImage):

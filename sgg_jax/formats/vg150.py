@@ -33,7 +33,7 @@ def read(source: Source) -> Annotations:
         columns = _columns(path)
         split, first_box, last_box, first_row, last_row, boxes, labels, ends, predicates = columns
         if len(images) != len(split):  # the released file has no rows for the corrupt photos
-            images = [image for image in listed if image.key not in CORRUPT_IDS]
+            images = [image for image in listed if image.image_id not in CORRUPT_IDS]
         if len(images) != len(split):
             raise SggError(f"has {len(split):,} images, but image_data.json {len(listed):,}")
         _check_classes(names, labels, predicates)

@@ -73,10 +73,10 @@ def read(source: Source, objects: int = 150, predicates: int = 50) -> Annotation
     """Uses the alias and class lists that are in the source, and does without the others."""
     every = read_images(source)
     # The same ids are ordinary ones in a user's own files, which have no such links.
-    corrupt = {one.key for one in every if one.key in CORRUPT_IDS and "/VG_100K" in str(one.url)}
-    images = [image for image in every if image.key not in corrupt]
+    corrupt = CORRUPT_IDS & {image.image_id for image in every if "/VG_100K" in str(image.url)}
+    images = [image for image in every if image.image_id not in corrupt]
     training = int(len(images) * _TRAINING_SHARE)
-    places = {image.key: index for index, image in enumerate(images)}
+    places = {image.image_id: index for index, image in enumerate(images)}
     object_names = _Aliases(source.find("object_alias.txt"))
     predicate_names = _Aliases(
         source.find("predicate_alias.txt") or source.find("relationship_alias.txt")
@@ -84,8 +84,8 @@ def read(source: Source, objects: int = 150, predicates: int = 50) -> Annotation
 
     def scenes() -> Iterator[Named]:
         for listed, related in _side_by_side(source):
-            if (index := places.get(listed.key)) is None:
-                if listed.key not in corrupt:
+            if (index := places.get(listed.image_id)) is None:
+                if listed.image_id not in corrupt:
                     _log.warning("left out image %r: it is not in image_data.json", listed.image_id)
                 continue
             photo = images[index].photo(source)
@@ -125,7 +125,7 @@ def _side_by_side(source: Source) -> Iterator[tuple[_Objects, _Relationships]]:
         stream_json(first, _Objects), stream_json(second, _Relationships)
     )
     for number, (listed, related) in enumerate(entries):
-        if listed is None or related is None or listed.key != related.key:
+        if listed is None or related is None or listed.image_id != related.image_id:
             raise SggError(f"{first} and {second}: entry {number} is not of the same image in both")
         yield listed, related
 
