@@ -42,6 +42,11 @@ def test_a_token_with_a_space_serves_its_own_name_only(read):
     np.testing.assert_array_equal(table, [[5, 6], [np.nan, np.nan]])
 
 
+def test_accents_and_spaces_may_be_spelled_either_way(read):
+    content = "cafe\u0301 1 2\nman\xa03\xa04\nn\xe9e 5 6\n".encode()
+    assert read(content, "caf\xe9", "man", "ne\u0301e").tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
 def test_a_word2vec_header_is_no_vector(read):
     assert read(b"1 2\n1 5 6\n", "1").tolist() == [[5, 6]]
 

@@ -4,6 +4,7 @@ import itertools
 import logging
 import re
 import statistics
+import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from sgg_jax.errors import SggError, located
 from sgg_jax.files import read_lines
 
 _log = logging.getLogger(__name__)
-_FIELD = re.compile(r"[^ \t\n]+")  # other kinds of space are part of a token
+_FIELD = re.compile(r"[^ \t\n]+")  # a no-break space at a token's edge is part of it
+_INNER_SPACE = re.compile(r"(?<=\S)\s(?=\S)")
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _HEADER = re.compile(r"\s*[0-9]+\s+[0-9]+\s*")  # word2vec's count of tokens, and their width
 _SAMPLE_LINES = 20
@@ -28,7 +30,7 @@ def read_word_vectors(path: Path, names: Sequence[str]) -> Float[np.ndarray, "na
     """
     spellings = [
         (name, name.lower(), max(name.lower().replace("_", " ").split() or [""], key=len))
-        for name in names
+        for name in map(_plain, names)
     ]
     width, lines = _lines_of(path, {word for words in spellings for word in words})
     if not lines:
@@ -47,7 +49,7 @@ def read_word_vectors(path: Path, names: Sequence[str]) -> Float[np.ndarray, "na
 
 def _lines_of(path: Path, tokens: Collection[str]) -> tuple[int, dict[str, tuple[str, list[str]]]]:
     """Returns the vectors' width, and the place and the values of each token that is there."""
-    lines = read_lines(path, errors="replace")
+    lines = ((place, _plain(line)) for place, line in read_lines(path, errors="replace"))
     sample = list(itertools.islice(lines, _SAMPLE_LINES))
     if sample and _HEADER.fullmatch(sample[0][1]):
         del sample[0]
@@ -69,6 +71,11 @@ def _lines_of(path: Path, tokens: Collection[str]) -> tuple[int, dict[str, tuple
         elif first[0] in tokens and (len(fields) <= width or _NUMBER.fullmatch(fields[1])):
             damaged.setdefault(first[0], (place, fields[1:]))
     return width, damaged | whole
+
+
+def _plain(text: str) -> str:
+    """Returns the text with composed accents, and ordinary spaces between its words."""
+    return text if text.isascii() else _INNER_SPACE.sub(" ", unicodedata.normalize("NFC", text))
 
 
 def _numbers_at_end(line: str) -> int:
