@@ -12,11 +12,24 @@ import sgg_jax
 from sgg_jax.devices import Devices
 from sgg_jax.process import tune_process
 
-# Tests compile many of the same programs, and must leave the user's own cache alone.
-if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit it
-    CACHE = tempfile.TemporaryDirectory()
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
-    jax.config.update("jax_compilation_cache_dir", CACHE.name)
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and commands inherit the variables
+    # Tests share their compiled code, and leave the user's own cache and trusted code alone.
+    HOME = tempfile.TemporaryDirectory()
+    os.environ["XDG_STATE_HOME"] = HOME.name
+    options = {
+        "jax_compilation_cache_dir": f"{HOME.name}/compiled",
+        "jax_compilation_cache_max_size": -1,  # with a limit, each write reads the whole folder
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    # Most programs here run a few times, so compiling them is most of the work.
+    if not os.environ.get("SGG_OPTIMISE"):
+        options["jax_disable_most_optimizations"] = True
+        flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+        flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+        os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+    for name, value in options.items():
+        os.environ[name.upper()] = str(value)
+        jax.config.update(name, value)
 tune_process()
 # Eight CPU devices stand in for eight GPUs. This must come before JAX's first use.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -56,14 +69,6 @@ def only_one_device():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jax.local_devices", lambda: first)
         yield
-
-
-@pytest.fixture
-def quick_compilation():
-    """For a test of many programs that each run only a few times."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

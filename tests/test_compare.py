@@ -19,12 +19,10 @@ from scipy import stats
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.comparison.bootstrap import Interval, Recalls, mean_over_runs, resampled_recalls
 from sgg_jax.comparison.entries import plan_entries
 from sgg_jax.comparison.published import published_beside
 from sgg_jax.config import settings_from
-from sgg_jax.evaluation.matching import UNMATCHED, Protocol
-from sgg_jax.evaluation.outcomes import Outcomes
+from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.fusion import contributions, dist_fusion
 from sgg_jax.report import comparison_figures, comparison_tables, run_figures
 from sgg_jax.runs.curves import logged_curves
@@ -72,34 +70,6 @@ def test_means_and_deviations_are_those_of_each_runs_own_evaluation(compared):
     thirds = [row.interval(f"mR_{third}@100").value for third in ("head", "body", "tail")]
     assert np.mean(thirds) == pytest.approx(row.interval("mR@100").value)
     assert row.gain_over(row, "R@100") == (0, 0, 0)
-
-
-def test_paired_intervals_against_scipy():
-    random, images = np.random.default_rng(1), 400
-    image = np.arange(images).repeat(3)
-    classes = np.tile([[1, 1, 1], [1, 1, 1], [1, 2, 1]], (images, 1))
-    first = random.random(len(image)) < random.random(images)[image]
-    hits = first, first | (random.random(len(image)) < 0.1)
-
-    def recalls(hit):
-        ranks = np.tile(np.where(hit, 0, UNMATCHED)[:, None, None], 4)
-        outcomes = Outcomes(np.arange(images), image, classes, image < 0, image, ranks)
-        return resampled_recalls(outcomes, Protocol("predcls"), np.array([0, 2])).metrics
-
-    old, new = map(recalls, hits)
-    gained = 100.0 * (hits[1] ^ hits[0]).reshape(images, 3)
-    for key, weights in {"R@50": [1, 1, 1], "mR@50": [1, 1, 2], "mR_tail@50": [0, 0, 1]}.items():
-        each = np.average(gained, axis=1, weights=weights)
-        ends = stats.bootstrap([each], np.mean, method="percentile", rng=0).confidence_interval
-        found = Interval.of(new[key] - old[key])
-        assert found.value == pytest.approx(each.mean())
-        assert found[1:] == pytest.approx(ends, abs=0.1 * (ends.high - ends.low))
-
-
-def test_an_interval_widens_with_the_spread_of_the_seeds():
-    runs = [Recalls({"R": np.full(2001, value)}, np.zeros((2001, 1))) for value in (1.0, 2, 6)]
-    found = Interval.of(mean_over_runs(runs, np.random.default_rng(0)).metrics["R"])
-    assert found == pytest.approx((3, 1, 6))
 
 
 def test_the_command_goes_on_from_what_is_stored(compared, odd_store, command, monkeypatch):

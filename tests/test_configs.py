@@ -120,7 +120,6 @@ def test_text_from_a_command_line_takes_the_keys_type():
 
 
 @pytest.mark.parametrize("fusion", ["gate", "two_input_dist", "mfh"])
-@pytest.mark.usefixtures("quick_compilation")
 def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device, fusion):
     changes = {"model.fusion": fusion, "validation.effect": "none"}
     changes |= {} if fusion == "gate" else {"model.merge_dim": 16}
@@ -144,7 +143,6 @@ def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device,
     assert after > before + 10
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_config_file_can_define_its_own_fusion(store, tmp_path, command):
     (file := tmp_path / "mine.py").write_text(
         "from sgg_jax.config import fusion_config\n"

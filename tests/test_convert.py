@@ -468,7 +468,7 @@ def tfds(vrd, served, tmp_path, monkeypatch):
     return tfds
 
 
-@pytest.mark.usefixtures("only_one_device", "quick_compilation")
+@pytest.mark.usefixtures("only_one_device")
 @pytest.mark.parametrize("name", ["vrd", "visual_genome"])
 def test_a_tfds_dataset_gives_the_store_that_its_folder_does(
     name, tfds, vrd, vg150, served, tmp_path, monkeypatch

@@ -37,7 +37,6 @@ from sgg_jax.training.step import build_step, initial_state
         pytest.param("kern", "sgcls", 20, id="sums within an image"),
     ],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
     tmp_path, name, task, batch_size
 ):

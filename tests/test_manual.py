@@ -89,7 +89,6 @@ def test_links_and_named_tests_exist(page):
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_the_example_fusion_and_encoder_train_together(store, monkeypatch):
     fusion, encoder = examples("extending.md")
     Path("mine.py").write_text(fusion)

@@ -25,11 +25,11 @@ def test_every_value_of_the_reference_evaluator(real_data, task):
     assert {k: v for k, v in actual.items() if k[0] != "F"} == pytest.approx(expected, abs=1e-4)
 
 
-def score(folder, scenes, graphs, task="predcls", zero_shot=None, **vocabulary):
+def score(folder, scenes, graphs, task="predcls", zero_shot=None, vrd=None, **vocabulary):
     write_dataset(folder, test=scenes, **vocabulary)
     listed = None if zero_shot is None else write_lines(folder / "zero.json", [zero_shot])
     predictions = write_lines(folder / "predictions.jsonl", graphs)
-    return evaluate_predictions(predictions, folder / "test.jsonl", task, zero_shot=listed)
+    return evaluate_predictions(predictions, folder / "test.jsonl", task, zero_shot=listed, vrd=vrd)
 
 
 def scene_and_graph(image_id, labels, relations, triples):
@@ -85,7 +85,8 @@ def plain_hits(scene, graph, ranked):
 def plain_metrics(scenes, graphs, zero_shot, k):
     hits = {"": [], "ng": [], "A": []}
     for scene, graph in zip(scenes, graphs, strict=True):
-        ranked = sorted(graph["triples"], key=lambda t: (-t[3], t[0], t[2], PREDICATES.index(t[1])))
+        boxes = graph["boxes"]
+        ranked = sorted(graph["triples"], key=lambda t: (-t[3], boxes[t[0]], boxes[t[2]], t[1]))
         best = {}
         for triple in ranked:
             best.setdefault((triple[0], triple[2]), triple)
@@ -155,21 +156,90 @@ def test_matches_a_plain_version_at_any_batch_size(tmp_path_factory, seed, task,
     assert actual.metrics == pytest.approx(expected, abs=1e-9)
 
 
-def test_a_tool_may_reorder_the_boxes(tmp_path):
-    scenes, random = random_records(6, 0), np.random.default_rng(0)
-    graphs = [random_graph(scene, random) for scene in scenes]
-    reordered = []
-    for graph in graphs:
-        graph["triples"] = [[s, p, o, random.random()] for s, p, o, _ in graph["triples"]]
-        last = len(graph["boxes"]) - 1
-        triples = [[last - s, p, last - o, value] for s, p, o, value in graph["triples"]]
-        flipped = {
-            "boxes": graph["boxes"][::-1],
-            "labels": graph["labels"][::-1],
-            "triples": triples,
-        }
-        reordered.append({**graph, **flipped})
-    assert score(tmp_path, scenes, reordered) == score(tmp_path, scenes, graphs)
+def shuffled(graph, random):
+    order = random.permutation(len(graph["boxes"])).tolist()
+    lists = {k: [graph[k][i] for i in order] for k in ("boxes", "labels", "box_scores")}
+    triples = [[order.index(s), p, order.index(o), x] for s, p, o, x in graph["triples"]]
+    return {**graph, **lists, "triples": triples[::-1]}
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 10_000), st.sampled_from(["predcls", "sgcls", "sgdet"]), st.integers(0, 2))
+def test_no_metric_depends_on_any_order(tmp_path_factory, seed, task, vrd):
+    """With shared boxes, copies of boxes and many equal scores."""
+    random, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("order")
+    scenes, graphs = random_records(3, seed, 5, 9), []
+    for scene in scenes:
+        scene["boxes"][1:3] = [scene["boxes"][0]] * 2
+        scene["relations"] += [[s, "near", o] for s in range(5) for o in range(5) if s > o]
+        copied = {key: scene[key] + scene[key][2:4] for key in ("boxes", "labels")}
+        graph = random_graph(scene | copied, random)
+        graph |= copied if task == "predcls" else {}
+        graphs.append(graph | {"box_scores": random.integers(2, size=len(graph["boxes"])).tolist()})
+    reordered = [shuffled(graph, random) for graph in graphs[::-1]]
+    first, second = (score(folder, scenes, g, task, vrd=vrd or None) for g in (graphs, reordered))
+    assert first.metrics == pytest.approx(second.metrics, abs=1e-9)
+    assert first.objects == (second.objects and pytest.approx(second.objects, abs=1e-9))
+
+
+PERSON, BIKE = [100, 50, 200, 400], [80, 250, 300, 450]
+
+
+def scored_scene(folder, truth, predicted, task="predcls", vrd=None):
+    """Each is the boxes, the labels and the relations or triples."""
+    scene = dict(zip(("boxes", "labels", "relations"), truth, strict=True))
+    graph = dict(zip(("boxes", "labels", "triples"), predicted, strict=True))
+    graph["box_scores"] = [1] * len(graph["boxes"])
+    scene |= {"image_id": 1, "width": 640, "height": 480}
+    names = {"objects": ["person", "coat", "bike"], "predicates": ["on", "ride", "wear"]}
+    return score(folder, [scene], [graph | {"image_id": 1}], task, vrd=vrd, **names)
+
+
+@pytest.mark.parametrize("task", ["predcls", "sgcls"])
+def test_objects_that_share_a_box_keep_their_own_relations(tmp_path, task):
+    truth = [PERSON, PERSON, BIKE], ["person", "coat", "bike"], [[0, "wear", 1], [0, "ride", 2]]
+    found = truth[0][::-1], truth[1][::-1], [[2, "wear", 1, 0.9], [2, "ride", 0, 0.8]]
+    result = scored_scene(tmp_path, truth, found, task, vrd=1)
+    assert result.metrics["A@20"] == result.metrics.get("predicate@20", 100) == 100
+    assert result.objects == (None if task == "predcls" else {"accuracy": 100})
+
+
+def test_under_vrds_protocol_a_triple_claims_one_relation_and_the_closest(tmp_path):
+    near, far = [105, 55, 205, 405], [135, 55, 235, 405]
+    truth = [PERSON, near, BIKE], ["person", "person", "bike"], [[0, "ride", 2], [1, "ride", 2]]
+
+    def recalls(*people):
+        triples = [[1 + n, "ride", 0, -n] for n in range(len(people))]
+        found = [BIKE, *people], ["bike", *["person"] * len(people)], triples
+        metrics = scored_scene(tmp_path, truth, found, "sgdet", vrd=1).metrics
+        return [metrics[f"{name}@50"] for name in ("relationship", "phrase", "R")]
+
+    assert recalls(PERSON) == [50, 50, 100]
+    # The far box overlaps only the near one enough.
+    assert (recalls(PERSON, far)[0], recalls(near, far)[0]) == (100, 50)
+
+
+@pytest.mark.parametrize(
+    ("task", "shift"), [("predcls", 0), ("predcls", 1), ("sgcls", 1), ("sgdet", 0)]
+)
+def test_copies_of_a_box_are_one_object_unless_the_annotation_has_as_many(tmp_path, task, shift):
+    names, relations = ["person", "bike"], [[0, "on", 1], [0, "ride", 1]]
+    boxes = [PERSON, BIKE, [x + shift for x in PERSON], BIKE]
+    found = boxes, names * 2, [[0, "on", 1, 0.9], [2, "ride", 3, 0.8]]
+    result = scored_scene(tmp_path, ([PERSON, BIKE], names, relations), found, task)
+    assert (result.metrics["R@20"], result.metrics["ngR@20"]) == (50, 100)
+    assert result.metrics.get("A@20", 50) == 50
+    assert all(value == 100 for value in (result.objects or {}).values())
+    twins = [PERSON, BIKE, PERSON], [*names, "person"], [[0, "on", 1], [2, "ride", 1]]
+    assert scored_scene(tmp_path, twins, found, task).metrics["R@20"] == 100
+
+
+def test_a_box_cannot_try_every_label(tmp_path):
+    truth = [PERSON, BIKE], ["person", "bike"], [[0, "ride", 1]]
+    triples = [[0, "ride", 2, 0.9], [1, "ride", 2, 0.8]]
+    found = [PERSON, PERSON, BIKE], ["coat", "person", "bike"], triples
+    result = scored_scene(tmp_path, truth, found, "sgcls")
+    assert (result.metrics["R@20"], result.objects) == (0, {"accuracy": 75})
 
 
 def test_a_scene_with_no_prediction_scores_zero_and_one_with_no_relation_is_left_out(tmp_path):

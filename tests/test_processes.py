@@ -28,10 +28,6 @@ def start(store, workdir, devices, steps, *flags, **variables):
     options = TINY | {"data": store, "steps": steps, "validation.every": 2}
     options |= {"optimizer.name": "sgd", "optimizer.epsilon": 1e-8, "batch_size": 8}
     arguments = [*(f"--config.{key}={value}" for key, value in options.items()), *flags]
-    variables |= {
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-    }
     return subprocess.Popen(
         [sys.executable, "-c", TRAIN, "--config=dist:small", "--workdir", workdir, *arguments],
         env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} | variables,

@@ -54,7 +54,6 @@ def test_the_reward_is_the_evaluators_recall(store, batch, labels_given):
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_the_loss_is_the_advantage_times_the_log_probability(store, batch):
     model, variables = new_model(tiny_config(store, name="vctree:small"))
     variables["params"]["logits"]["kernel"] *= 100  # so that the tree decides the predicates
@@ -82,7 +81,6 @@ def test_the_loss_is_the_advantage_times_the_log_probability(store, batch):
     assert not any(map(np.any, jax.tree.leaves(gradient)))
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_the_stage_starts_from_the_best_step_moves_only_the_scorer_and_resumes(
     store, tmp_path, one_cpu, monkeypatch
 ):

@@ -10,7 +10,7 @@ from helpers import ROOT, tiny_config
 import sgg_jax
 from sgg_jax.data.sources import open_store
 
-pytestmark = pytest.mark.usefixtures("only_one_device", "quick_compilation")
+pytestmark = pytest.mark.usefixtures("only_one_device")
 
 
 @pytest.fixture

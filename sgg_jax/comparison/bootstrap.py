@@ -1,4 +1,7 @@
-"""The metrics under resamplings of a split's images. Every model gets the same resamplings."""
+"""The metrics under resamplings of a split's images and of the seeds.
+
+Every model gets the same resamplings of the images. docs/comparing.md explains the method.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -43,14 +46,22 @@ class Recalls(NamedTuple):
 
 
 def resampled_recalls(
-    outcomes: Outcomes, protocol: Protocol, thirds: Int[np.ndarray, " predicates"]
+    outcomes: Outcomes, protocol: Protocol, thirds: Int[np.ndarray, " predicates"], row: int
 ) -> Recalls:
-    """Adds mR over each third of the predicates, and oR's gain from one prediction to all."""
+    """Adds mR over each third of the predicates, and oR's gain from one prediction to all.
+
+    `row` seeds the noise that stands for scarce relations. The runs of one row share it, since
+    more seeds tell no more about other images.
+    """
     terms = _over_seeds(outcomes, protocol)
     widths = {name: len(thirds) if name in BY_PREDICATE else 1 for name in terms}
     columns = _resampled_columns(terms, widths, len(outcomes.image_ids))
+    for name, values in columns.items():
+        deviations = _hidden_deviations(terms[name], widths[name])
+        noise = np.random.default_rng(row).normal(size=(RESAMPLES, len(deviations)))
+        values[1:] += 100 * (deviations * noise)[..., None]
     means = {name: values.mean(axis=1) for name, values in columns.items()}
-    means["F"] = harmonic_mean(means["R"], means["mR"])
+    means["F"] = harmonic_mean(means["R"].clip(min=0), means["mR"].clip(min=0))
     for index, third in enumerate(THIRDS):
         if index in thirds:
             means[f"mR_{third}"] = columns["mR"][:, thirds == index].mean(axis=1)
@@ -60,15 +71,38 @@ def resampled_recalls(
 
 
 def mean_over_runs(runs: Sequence[Recalls], random: np.random.Generator) -> Recalls:
-    """Each resampling also draws the runs anew, so that an interval covers the seeds' luck."""
-    even = np.full(len(runs), 1 / len(runs))
-    shares = np.vstack([even, random.multinomial(len(runs), even, RESAMPLES) / len(runs)])
+    """Averages the runs, and adds to each resampling the error of a mean over so few seeds."""
+    count = len(runs)
+    # With these weights, a sum over the runs is their standard error times Student's t.
+    weights = random.normal(size=(1 + RESAMPLES, count))
+    weights -= weights.mean(axis=1, keepdims=True)
+    weights /= np.sqrt(count * random.chisquare(max(count - 1, 1), (len(weights), 1)))
+    weights[0] = 0
 
     def mean(values: Sequence[Resampled]) -> Resampled:
-        return np.einsum("br,rb...->b...", shares, values)
+        return np.mean(values, axis=0) + np.tensordot(weights, [run[0] for run in values], 1)
 
     metrics = {key: mean([run.metrics[key] for run in runs]) for key in runs[0].metrics}
     return Recalls(metrics, mean([run.by_predicate for run in runs]))
+
+
+def _hidden_deviations(terms: Terms, width: int) -> Float[np.ndarray, " columns"]:
+    """Returns for each column the standard deviation that resampling its n images cannot show.
+
+    Resampling gives a variance that is too low by up to (0.5 / n)², which is all of it at n = 1.
+    It also never shows an outcome that no image has, though its chance may be up to 3 / n. That
+    second allowance is needed only once in a mean, so the rarest column gets it.
+    """
+    images = terms.image.max() + 1
+    weights = sparse.csr_array((terms.weight, (terms.column, terms.image)), (width, images))
+    totals = weights.sum(axis=1)
+    present = totals > 0
+    # Images of unequal weight count as fewer (Kish's effective sample size).
+    counts = totals[present] ** 2 / weights.power(2).sum(axis=1)[present]
+    deviations = np.zeros(width)
+    deviations[present] = 0.5 / counts
+    deviations[deviations.argmax()] = 1.5 / (counts.min() + 2)
+    return deviations
 
 
 def _over_seeds(outcomes: Outcomes, protocol: Protocol) -> dict[str, Terms]:

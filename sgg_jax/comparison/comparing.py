@@ -167,7 +167,8 @@ def _row(
     words = [entry.name, *[effect.upper()] * (effect != "none"), *["adjusted"] * is_adjusted]
     name, (strengths, evaluations) = ", ".join(words), map(list, zip(*found, strict=True))
     thirds = np.argsort(np.argsort(-counts, kind="stable")) * len(THIRDS) // len(counts)
-    each = [resampled_recalls(one.outcomes, protocol, thirds) for one in evaluations]
+    seed = zlib.crc32(f"row {name}".encode())
+    each = [resampled_recalls(one.outcomes, protocol, thirds, seed) for one in evaluations]
     # Rows of one model share its runs, and so share their draws of them.
     random = np.random.default_rng(zlib.crc32(entry.name.encode()))
     return Row(

@@ -31,7 +31,7 @@ class Row:
     recalls: Recalls = field(repr=False)
 
     def interval(self, metric: str) -> Interval:
-        return Interval.of(self.recalls.metrics[metric])
+        return Interval.of(self.recalls.metrics[metric].clip(0, 100))
 
     def std(self, metric: str) -> float | None:
         """The sample standard deviation over seeds, if there are several."""
@@ -39,7 +39,9 @@ class Row:
 
     def gain_over(self, other: "Row", metric: str) -> Interval:
         """Paired: both rows are scored on each resampling of the images."""
-        return Interval.of(self.recalls.metrics[metric] - other.recalls.metrics[metric])
+        return Interval.of(
+            (self.recalls.metrics[metric] - other.recalls.metrics[metric]).clip(-100, 100)
+        )
 
     def mean(self, read: Callable[[Evaluation], Any]) -> np.ndarray:
         return np.mean([read(evaluation) for evaluation in self.evaluations], axis=0)

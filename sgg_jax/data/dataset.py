@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from sgg_jax.boxes import Boxes, extent
+from sgg_jax.data.frames import Sample, check_annotated_frame
 from sgg_jax.data.scenes import ImageId, Scene
 from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError, located
@@ -122,10 +123,16 @@ def read_records(path: Path, kind: type[Record]) -> Iterator[tuple[str, Record]]
 
 
 def read_scenes(path: Path, vocabulary: Vocabulary) -> Iterator[Scene]:
+    """Yields a file's scenes. Boxes in another frame are an error after the last one."""
+    sample = Sample[Scene]()
     for place, record in read_records(path, SceneRecord):
         with located(place):
             scene = record.scene(vocabulary)
+        if sample.takes_next():
+            sample.items.append(scene)
         yield scene
+    with located(path):
+        check_annotated_frame(sample.items)
 
 
 def parse_record(record: Mapping[str, Any], kind: type[Parsed]) -> Parsed:

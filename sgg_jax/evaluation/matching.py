@@ -13,6 +13,7 @@ from sgg_jax.data.scenes import Scene, offsets
 from sgg_jax.data.statistics import class_triples, triple_codes
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
+from sgg_jax.evaluation.identity import Identities, identify, place_in_group
 from sgg_jax.settings import Task
 
 IOU_THRESHOLD = 0.5
@@ -45,7 +46,10 @@ class Matches(NamedTuple):
     constrained: Rank  # among each pair's best predicate
     unconstrained: Rank  # among all triples
     annotated: Rank  # among the best predicates of the annotated pairs
-    phrase: Rank  # in VRD: as the first, where only the box around both ends must overlap
+    # VRD's, in which a triple claims at most one relation.
+    predicate: Rank  # as `annotated`
+    relationship: Rank  # as `constrained`
+    phrase: Rank  # the same, where only the box around both ends must overlap
 
 
 class _Triples(NamedTuple):
@@ -55,7 +59,6 @@ class _Triples(NamedTuple):
     rows: Int[np.ndarray, "triples 3"]
     boxes: Float[np.ndarray, "objects 4"]
     labels: Int[np.ndarray, " objects"]
-    starts: Int[np.ndarray, " images+1"]
 
     @classmethod
     def join(cls, images: Sequence[Scene | Graph], rows: Sequence[np.ndarray]) -> "_Triples":
@@ -64,7 +67,7 @@ class _Triples(NamedTuple):
         joined = np.concatenate(rows).astype(np.int64)
         joined[:, ::2] += starts[image, None]
         boxes = np.concatenate([image.boxes for image in images]).astype(np.float64)
-        return cls(image, joined, boxes, np.concatenate([i.labels for i in images]), starts)
+        return cls(image, joined, boxes, np.concatenate([i.labels for i in images]))
 
     def ends(self, index: np.ndarray) -> Float[np.ndarray, "triples 2 4"]:
         return self.boxes[self.rows[index, ::2]]
@@ -80,33 +83,72 @@ def match(
     truth = _Triples.join(scenes, [scene.relations for scene in scenes])
     guess = _Triples.join(graphs, [graph.triples for graph in graphs])
     scores = np.concatenate([graph.scores for graph in graphs])
+    identities = identify(scenes, graphs, protocol.task)
 
-    # Equal scores go by subject, object and predicate, so the order of a file never matters.
-    pair = guess.rows[:, 0] * len(guess.boxes) + guess.rows[:, 2]
-    order = np.lexsort(
-        (pair * (guess.rows[:, 1].max(initial=0) + 1) + guess.rows[:, 1], -scores, guess.image)
-    )
-    guess = guess.take(order)
-    by_pair, best_of_pair = np.argsort(pair[order], kind="stable"), np.ones(len(order), bool)
-    grouped, most = pair[order][by_pair], protocol.per_pair
-    best_of_pair[by_pair[most:]] = grouped[most:] != grouped[:-most]
-    boxes_given = protocol.task != "sgdet"
-    annotated = _on_annotated_pair(guess, truth) if boxes_given else np.zeros(len(order), bool)
-    lists = best_of_pair, np.ones(len(order), bool), best_of_pair & annotated
+    # Equal scores go by the subject's box, the object's box and the predicate.
+    ties = _pair_codes(identities.order[guess.rows[:, ::2]], len(guess.boxes) + len(truth.boxes))
+    ties = ties * (guess.rows[:, 1].max(initial=0) + 1) + guess.rows[:, 1]
+    guess = guess.take(np.lexsort((ties, -scores, guess.image)))
+    best = _best_of_each_pair(guess, identities, protocol.per_pair)
+    annotated = protocol.task != "sgdet" and _on_annotated_pair(guess, truth, identities)
+    lists = best, np.ones(len(best), bool), best & annotated
     ranks = np.stack([_rank_within_image(guess.image, listed) for listed in lists])
 
     near = np.flatnonzero(ranks.min(axis=0, initial=UNMATCHED) < depth)
-    first = np.full((4, len(truth.rows)), UNMATCHED)
+    found = Matches(
+        truth.image,
+        class_triples(truth.rows, truth.labels),
+        *np.full((len(Matches._fields) - 2, len(truth.rows)), UNMATCHED),
+    )
     for guess_row, truth_row in _same_classes(guess.take(near), truth):
         guess_row = near[guess_row]
         own, true = guess.ends(guess_row), truth.ends(truth_row)
-        both = (iou(own, true) >= IOU_THRESHOLD).all(axis=1)
-        for ranking, found in zip(ranks, first, strict=False):
-            np.minimum.at(found, truth_row[both], ranking[guess_row[both]])
+        overlap = iou(own, true).min(axis=1)
+        hit = overlap >= IOU_THRESHOLD
+        for ranking, first in zip(ranks, found[2:], strict=False):
+            np.minimum.at(first, truth_row[hit], ranking[guess_row[hit]])
         if protocol.vrd:
-            around = iou(*(enclosing(e[:, 0], e[:, 1]) for e in (own, true))) >= IOU_THRESHOLD
-            np.minimum.at(first[3], truth_row[around], ranks[0, guess_row[around]])
-    return Matches(truth.image, class_triples(truth.rows, truth.labels), *first)
+            around = iou(*(enclosing(ends[:, 0], ends[:, 1]) for ends in (own, true)))
+            _claim(found.predicate, ranks[2], guess_row, truth_row, overlap)
+            _claim(found.relationship, ranks[0], guess_row, truth_row, overlap)
+            _claim(found.phrase, ranks[0], guess_row, truth_row, around)
+    return found
+
+
+def _pair_codes(ends: Int[np.ndarray, "*pairs 2"], limit: int) -> Int[np.ndarray, "*pairs"]:
+    return ends[..., 0] * limit + ends[..., 1]
+
+
+def _best_of_each_pair(
+    ranked: _Triples, identities: Identities, most: int
+) -> Bool[np.ndarray, " triples"]:
+    """Applies the graph constraint. Copies of a box share the predicates of one object."""
+    ends = ranked.rows[:, ::2]
+    best = place_in_group(_pair_codes(ends, len(ranked.boxes))) < most
+    copies = np.bincount(identities.object)
+    if (copies[identities.object] > identities.allowed).any():
+        places = place_in_group(_pair_codes(identities.object[ends[best]], len(copies)))
+        best[best] = places < most * identities.allowed[ends[best]].prod(axis=1)
+    return best
+
+
+def _claim(
+    first: Rank,
+    ranks: Int[np.ndarray, " triples"],
+    triple: Int[np.ndarray, " matches"],
+    relation: Int[np.ndarray, " matches"],
+    overlap: Float[np.ndarray, " matches"],
+) -> None:
+    """Writes to `first` the rank of the triple that claims each relation.
+
+    As in Lu's evaluator, each triple in turn claims the unclaimed relation that it overlaps most.
+    """
+    order = np.lexsort((relation, -overlap, triple))
+    order = order[((overlap >= IOU_THRESHOLD) & (ranks[triple] < UNMATCHED))[order]]
+    served = -1
+    for claimant, claimed in zip(triple[order].tolist(), relation[order].tolist(), strict=True):
+        if claimant != served and first[claimed] == UNMATCHED:
+            first[claimed], served = ranks[claimant], claimant
 
 
 def _rank_within_image(
@@ -117,24 +159,14 @@ def _rank_within_image(
     return np.where(listed, before - offsets(per_image)[image], UNMATCHED)
 
 
-def _on_annotated_pair(guess: _Triples, truth: _Triples) -> Bool[np.ndarray, " triples"]:
+def _on_annotated_pair(
+    guess: _Triples, truth: _Triples, identities: Identities
+) -> Bool[np.ndarray, " triples"]:
     """Whether each triple joins two given boxes that some true relation joins."""
-    given = np.full(len(guess.boxes), -1)
-    for image in range(len(truth.starts) - 1):
-        own, true = slice(*guess.starts[image : image + 2]), slice(*truth.starts[image : image + 2])
-        given[own] = true.start + given_boxes(guess.boxes[own], truth.boxes[true])
-    width = len(truth.boxes) + 1
-    pairs = given[guess.rows[:, 0]] * width + given[guess.rows[:, 2]]
-    return np.isin(pairs, truth.rows[:, 0] * width + truth.rows[:, 2])
-
-
-def given_boxes(
-    own: Float[np.ndarray, "own 4"], true: Float[np.ndarray, "true 4"]
-) -> Int[np.ndarray, " own"]:
-    """Which given box each of a tool's boxes is, since a tool may have reordered them."""
-    if own.shape == true.shape and (np.array_equal(own, true) or iou(own, true).min() >= 0.9):
-        return np.arange(len(own))
-    return iou(own[:, None], true).argmax(axis=1)
+    limit = 2 * (len(guess.boxes) + len(truth.boxes))
+    subjects, objects = identities.true_keys[truth.rows[:, ::2].T]
+    related = subjects[:, :, None] * limit + objects[:, None]
+    return np.isin(_pair_codes(identities.key[guess.rows[:, ::2]], limit), related)
 
 
 def _same_classes(

@@ -126,8 +126,8 @@ def recall_terms(
         terms[f"{prefix}mR"] = within_images(rank, predicate)
         terms[f"{prefix}zR"] = within_images(rank, overall, unseen)
     terms["mR_pooled"] = pooled(found.constrained, predicate)
-    terms["A"] = terms["predicate"] = pooled(found.annotated)
-    terms |= {"relationship": pooled(found.constrained), "phrase": pooled(found.phrase)}
+    terms |= {"A": pooled(found.annotated), "predicate": pooled(found.predicate)}
+    terms |= {"relationship": pooled(found.relationship), "phrase": pooled(found.phrase)}
     return {name: terms[name] for name in metric_names(protocol)}
 
 

@@ -1,5 +1,6 @@
 """How well the objects are found and labelled, apart from their relations."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 from sgg_jax.boxes import extent
 from sgg_jax.data.scenes import Scene
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.matching import IOU_THRESHOLD, given_boxes
+from sgg_jax.evaluation.identity import place_in_group, snapped
+from sgg_jax.evaluation.matching import IOU_THRESHOLD
 from sgg_jax.settings import Task
 
 _BOX = np.dtype([("image", "i4"), ("label", "i4"), ("score", "f4"), ("box", "f4", 4)])
@@ -17,24 +19,24 @@ class ObjectTotals:
     """`accuracy` in SGCls, and `mAP@0.5` in SGDet where boxes have scores. Both in percent."""
 
     def __init__(self, task: Task) -> None:
-        self._task, self._images, self._right, self._boxes = task, 0, 0, 0
+        self._task, self._right, self._boxes = task, 0.0, 0
+        self._image_ids: list[str] = []
         self._true, self._found, self._scored = bytearray(), bytearray(), True
 
     def add(self, scene: Scene, graph: Graph) -> None:
-        self._images += 1
         if self._task == "sgcls" and len(scene.boxes):
-            given = given_boxes(graph.boxes, scene.boxes)
-            self._right += len(np.unique(given[graph.labels == scene.labels[given]]))
+            self._right += _right_labels(scene, graph)
             self._boxes += len(scene.boxes)
         self._scored &= graph.box_scores is not None or not len(graph.boxes)
         if self._task == "sgdet" and self._scored:
+            self._image_ids.append(str(scene.image_id))
             self._true += self._packed(scene, 1)
             self._found += self._packed(graph, 0 if graph.box_scores is None else graph.box_scores)
 
     def _packed(self, objects: Scene | Graph, scores: Any) -> bytes:
         rows = np.empty(len(objects.boxes), _BOX)
-        rows["image"], rows["label"], rows["score"] = self._images, objects.labels, scores
-        rows["box"] = objects.boxes
+        rows["image"], rows["label"] = len(self._image_ids) - 1, objects.labels
+        rows["score"], rows["box"] = scores, objects.boxes
         return rows.tobytes()
 
     def result(self) -> dict[str, float] | None:
@@ -43,12 +45,41 @@ class ObjectTotals:
         if not (self._scored and self._true):
             return None
         true, found = (np.frombuffer(rows, _BOX) for rows in (self._true, self._found))
+        by_id = np.argsort(sorted(range(len(self._image_ids)), key=self._image_ids.__getitem__))
+        true["image"], found["image"] = by_id[true["image"]], by_id[found["image"]]
+        self._image_ids.sort()
         # One class at a time, as the library needs twenty times the memory for a box.
-        precisions = [
-            _average_precision(true[true["label"] == label], found[found["label"] == label])
-            for label in np.unique(true["label"])
-        ]
+        precisions = []
+        for label in np.unique(true["label"]):
+            of_class = true[true["label"] == label]
+            distinct = _without_copies(found[found["label"] == label], of_class)
+            precisions.append(_average_precision(of_class, distinct))
         return {f"mAP@{IOU_THRESHOLD}": 100 * float(np.mean(precisions))}
+
+
+def _right_labels(scene: Scene, graph: Graph) -> float:
+    """Counts the given boxes that got their label. One with several guesses gets a share."""
+
+    def counted(boxes: np.ndarray, labels: np.ndarray) -> Counter[tuple[tuple[float, ...], int]]:
+        return Counter(zip(map(tuple, boxes.tolist()), labels.tolist(), strict=True))
+
+    true = counted(scene.boxes, scene.labels)
+    guessed = counted(snapped(graph.boxes, scene.boxes), graph.labels)
+    guesses, objects = Counter[tuple[float, ...]](), Counter(box for box, _ in true.elements())
+    for (box, label), count in guessed.items():
+        guesses[box] += min(count, max(true[box, label], 1))
+    right = (true & guessed).items()
+    return sum(count * min(objects[box] / guesses[box], 1) for (box, _), count in right)
+
+
+def _without_copies(found: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """Keeps the best copy of each box, or as many as are annotated, in an order of their own."""
+    rows = np.concatenate([found[np.argsort(-found["score"], kind="stable")], true])
+    places = np.column_stack([rows["image"], rows["box"]])
+    group = np.unique(places, axis=0, return_inverse=True)[1].ravel()
+    own, allowed = group[: len(found)], np.bincount(group[len(found) :], minlength=len(rows))
+    kept = np.flatnonzero(place_in_group(own) < allowed[own].clip(min=1))
+    return rows[kept[np.argsort(own[kept], kind="stable")]]
 
 
 def _average_precision(true: np.ndarray, found: np.ndarray) -> float:

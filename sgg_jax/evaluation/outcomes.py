@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int, Shaped
 from sgg_jax.boxes import iou
 from sgg_jax.data.scenes import Scene, offsets
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.matching import IOU_THRESHOLD, Matches, given_boxes
+from sgg_jax.evaluation.matching import IOU_THRESHOLD, Matches
 
 
 class Outcomes(NamedTuple):
@@ -18,7 +18,7 @@ class Outcomes(NamedTuple):
     classes: Int[np.ndarray, "relations 3"]
     unseen: Bool[np.ndarray, " relations"]  # whether it is zero-shot
     guessed: Int[np.ndarray, " relations"]  # its pair's best predicate, or 0 if no boxes match
-    ranks: Int[np.ndarray, "relations seeds 4"]  # the four of `Matches`
+    ranks: Int[np.ndarray, "relations seeds 6"]  # those of `Matches`
 
     @classmethod
     def of_batch(
@@ -53,6 +53,8 @@ def _guessed(scene: Scene, graph: Graph) -> Int[np.ndarray, " relations"]:
     # Where an index repeats, NumPy keeps the last value.
     subject, predicate, object_ = graph.triples[np.argsort(-graph.scores, kind="stable")[::-1]].T
     best[subject, object_] = predicate
-    own, ends = given_boxes(scene.boxes, graph.boxes), scene.relations[:, ::2]
+    own, ends = np.arange(len(scene.boxes)), scene.relations[:, ::2]
+    if not np.array_equal(scene.boxes, graph.boxes):
+        own = iou(scene.boxes[:, None], graph.boxes).argmax(axis=1)
     found = iou(scene.boxes, graph.boxes[own]) >= IOU_THRESHOLD
     return best[*own[ends].T] * found[ends].all(axis=1)

@@ -4,10 +4,13 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from sgg_jax.data.dataset import names_found, read_scenes
+from sgg_jax.data.frames import Predicted, Sample, check_given, check_predicted_frame
 from sgg_jax.data.scenes import Scene
 from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, read_vocabulary
-from sgg_jax.errors import SggError
+from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.graphs import Graph, read_graphs
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
@@ -42,7 +45,8 @@ def evaluate_predictions(
         annotations,
     )
     known = {*objects, *predicates}
-    evaluation = evaluate_graphs(joined, classes.predicates, Protocol(task, vrd), unseen)
+    checked = _in_checked_frame(joined, task, Path(predictions))
+    evaluation = evaluate_graphs(checked, classes.predicates, Protocol(task, vrd), unseen)
     if added := [name for name in (*objects, *predicates) if name not in known]:
         _log.warning("%s lacks %d predicted names, such as %r", annotations, len(added), added[0])
     return evaluation
@@ -62,3 +66,20 @@ def _joined(
         yield waiting.pop(str(graph.image_id)), graph
     for remaining in (waiting.values(), scenes):
         yield from ((scene, Graph.empty(scene.image_id)) for scene in remaining)
+
+
+def _in_checked_frame(
+    images: Iterator[tuple[Scene, Graph]], task: Task, predictions: Path
+) -> Iterator[tuple[Scene, Graph]]:
+    """Passes the images on. Boxes that do not suit the task are an error after the last one."""
+    sample = Sample[Predicted]()
+    for scene, graph in images:
+        if len(graph.boxes) and sample.takes_next():
+            scores = np.full(len(graph.boxes), -np.inf)
+            np.maximum.at(scores, graph.triples[:, ::2], graph.scores[:, None])
+            sample.items.append(Predicted.best(scene, graph.boxes, graph.labels, scores))
+        yield scene, graph
+    with located(predictions):
+        check_predicted_frame(sample.items)
+        if task != "sgdet":
+            check_given(sample.items, labels_too=task == "predcls")
