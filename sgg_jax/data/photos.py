@@ -1,18 +1,31 @@
 """Reading photos as they are displayed: upright, and in RGB."""
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
-import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
+from sgg_jax.data.pixels import in_eight_bits
 from sgg_jax.data.scenes import Scene
-from sgg_jax.errors import SggError, located
+from sgg_jax.errors import SggError, located, needing
 
-SUFFIXES = ".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"
-_FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF"
+SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".gif", ".tif",
+    ".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k", ".jpf", ".jpx", ".ppm", ".pgm",
+    ".pbm", ".pnm", ".pfm",
+)  # fmt: skip
+# Camera raw files, and other photos that need a decoder of their own.
+UNREAD_SUFFIXES = (
+    ".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".iiq", ".kdc", ".mrw", ".nef",
+    ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f", ".dcm",
+    ".exr", ".hdr", ".jxl", ".jxr", ".pcx", ".psd", ".qoi", ".tga",
+)  # fmt: skip
+_FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM"
+_HEIC_HEADER = re.compile(rb"....ftyp(....)*he[iv][cxms]", re.DOTALL)
 _ASPECT_TOLERANCE = 0.02
 
 PhotoFile = Path | bytes
@@ -21,18 +34,34 @@ Photos = Callable[[Scene], PhotoFile]
 
 @contextmanager
 def _opened(file: PhotoFile) -> Iterator[Image.Image]:
-    name = file if isinstance(file, Path) else "its photo"
-    try:
-        # Given a name, Pillow maps a TIFF into memory, and then scrambles one that lies sideways.
-        source = file.open("rb") if isinstance(file, Path) else io.BytesIO(file)
-        with source, Image.open(source, formats=_FORMATS) as image:
-            yield image
-    except FileNotFoundError:
-        raise SggError(f"{name}: no such file") from None
-    except Image.UnidentifiedImageError:
-        raise SggError(f"{name}: not a readable photo ({', '.join(_FORMATS)})") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise SggError(f"{name}: not a readable photo ({error})") from None
+    with located(file if isinstance(file, Path) else "its photo"):
+        # Many raw files are TIFFs, of which Pillow would read only the small preview.
+        if isinstance(file, Path) and file.suffix.lower() in UNREAD_SUFFIXES:
+            raise SggError(f"{file.suffix} files cannot be read; export the photo as JPEG or PNG")
+        try:
+            # Given a name, Pillow maps a TIFF into memory, and scrambles one that lies sideways.
+            source = file.open("rb") if isinstance(file, Path) else io.BytesIO(file)
+            with source, Image.open(source, formats=_formats(source)) as image:
+                yield image
+        except SggError:
+            raise
+        except FileNotFoundError:
+            raise SggError("no such file") from None
+        except Image.UnidentifiedImageError:
+            raise SggError("not a readable photo (damaged, or of an unsupported kind)") from None
+        except Exception as error:  # on a damaged file, decoders raise errors of many kinds
+            raise SggError(f"not a readable photo ({str(error).strip()})") from None
+
+
+def _formats(source: IO[bytes]) -> tuple[str, ...]:
+    """Returns the formats that Pillow may try. The HEIC plug-in is loaded only for such a file."""
+    if not _HEIC_HEADER.match(source.read(48)):
+        return _FORMATS
+    with needing("heic", "a HEIC photo"):
+        from pillow_heif import register_heif_opener
+    # It turns a photo upright and resets the EXIF tag, so the photo is not turned twice.
+    register_heif_opener()
+    return ("HEIF",)
 
 
 def displayed_size(file: PhotoFile) -> tuple[int, int]:
@@ -44,25 +73,23 @@ def displayed_size(file: PhotoFile) -> tuple[int, int]:
 
 
 def read_photo(file: PhotoFile) -> Image.Image:
-    """What is transparent becomes white."""
+    """Returns the photo upright and in RGB. What is transparent becomes white."""
     with _opened(file) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = in_eight_bits(opened, lambda: _opened(file))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def check_size(stated: tuple[float, float], found: tuple[int, int]) -> None:
+def check_size(stated: tuple[float, float], found: tuple[float, float]) -> None:
     """A photo may be a scaled copy of the one that was annotated, but no other shape."""
     (width, height), (photo_width, photo_height) = stated, found
     mismatch = abs(width * photo_height / (height * photo_width) - 1)
     if mismatch > _ASPECT_TOLERANCE + 1 / min(found):
         raise SggError(
             f"its boxes are for {width:g} × {height:g} pixels, but the photo is displayed at "
-            f"{photo_width} × {photo_height}"
+            f"{photo_width:g} × {photo_height:g}"
         )
 
 

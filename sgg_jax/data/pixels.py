@@ -1,0 +1,89 @@
+"""Turns pixels of any depth into 8 bits, where Pillow would clip them or cut them off."""
+
+import re
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from jaxtyping import Real, UInt8
+from PIL import ExifTags, Image, ImageOps
+
+from sgg_jax.errors import SggError
+
+_WHITES = 1, 2**8, 2**10, 2**12, 2**14, 2**16  # of floats, and of cameras' usual depths
+_NO_DATA = 1e30  # some programs mark a missing pixel with the largest float
+_WIDE_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")  # Pillow's names for 16 bits a channel
+
+
+def in_eight_bits(
+    image: Image.Image, reopen: Callable[[], AbstractContextManager[Image.Image]]
+) -> Image.Image:
+    """Decodes a newly opened image, and returns it upright with 8 bits a channel.
+
+    `reopen` opens the same file again.
+    """
+    tags, tiles = dict(getattr(image, "tag_v2", {})), list(getattr(image, "tile", ()))
+    compressed_tiff = bool(tiles) and tiles[0].codec_name == "libtiff"
+    if compressed_tiff:  # libtiff gives this machine's byte order, which Pillow would swap again
+        _change_layout(image, lambda name: re.sub(r"B(?=[SF]$)", "N", name))
+    upright = ImageOps.exif_transpose(image)
+
+    signed = tags.get(ExifTags.Base.SampleFormat) == (2,)
+    if upright.mode[0] in "IF" or (upright.mode == "L" and signed):
+        values = np.asarray(upright)
+        # Pillow takes every 8-bit number for unsigned, and every 32-bit one for signed.
+        if upright.mode in ("L", "I"):
+            values = values.view(f"{'i' if signed else 'u'}{values.itemsize}")
+        grey = _scaled(values)
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
+            grey = 255 - grey
+        if "transparency" in upright.info:
+            grey[values == upright.info["transparency"]] = 255
+        return Image.fromarray(grey)
+
+    # Of 16-bit colour, Pillow keeps the high bytes, which are nearly 0 in a photo of fewer bits.
+    wide = bool(tiles and _WIDE_COLOUR.search(str(tiles[0].args)))
+    dark = wide and np.asarray(upright)[..., :3].max() < _WHITES[-2] >> 8
+    in_planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2
+    if in_planes and 16 in tags.get(ExifTags.Base.BitsPerSample, ()) and (dark or not wide):
+        raise SggError("its 16-bit colours are in separate planes; save it interleaved, or as PNG")
+    if not dark:
+        return upright
+    with reopen() as again:
+        _change_layout(again, _other_byte_order)
+        low = np.asarray(ImageOps.exif_transpose(again))
+    pixels = np.array(upright)
+    pixels[..., :3] = _scaled(pixels[..., :3] * np.uint16(256) + low[..., :3])
+    return Image.fromarray(pixels)
+
+
+def _change_layout(image: Any, change: Callable[[str], str]) -> None:
+    """Changes the raw mode, Pillow's name for how a file's bytes are laid out, before decoding."""
+    for index, tile in enumerate(image.tile):
+        old = tile.args
+        new = change(old) if isinstance(old, str) else (change(old[0]), *old[1:])
+        image.tile[index] = tile._replace(args=new)
+
+
+def _other_byte_order(name: str) -> str:
+    little = name[-1] == "L" or (name[-1] == "N" and sys.byteorder == "little")
+    return name[:-1] + ("B" if little else "L")
+
+
+def _scaled(values: Real[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape"]:
+    """Maps values to 0-255. NaN becomes black.
+
+    A file does not say which value is white, so that is the usual one just above the largest
+    value. Where none fits, or values are negative, their own range is used.
+    """
+    values = values.astype(np.float32)
+    known = np.abs(values) < _NO_DATA
+    black, white = values.min(where=known, initial=0), values.max(where=known, initial=-np.inf)
+    if black == 0:
+        white = next((usual for usual in _WHITES if usual / 8 < white <= usual), white)
+    if white <= black:
+        return np.zeros(values.shape, np.uint8)
+    shares = (np.nan_to_num(values, nan=black).clip(black, white) - black) / (white - black)
+    return (256 * shares).clip(max=255).astype(np.uint8)
