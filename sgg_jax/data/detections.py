@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 from jaxtyping import Float
 
-from sgg_jax.data.dataset import Dataset, ObjectsRecord, read_records
+from sgg_jax.data.dataset import Dataset, ObjectsRecord, Side, read_records
+from sgg_jax.data.photos import check_size
 from sgg_jax.data.scenes import Example, Scene, detected_scene
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
@@ -29,12 +30,25 @@ class Found(NamedTuple):
 
 
 class DetectionsRecord(ObjectsRecord, gc=False):
-    scores: list[Confidence]
+    """Boxes with a score each. A line of a predictions file is such a record too."""
+
+    scores: list[Confidence] | None = None
+    box_scores: list[Confidence] | None = None  # their name in a predictions file
+    width: Side | None = None
+    height: Side | None = None
+
+    @property
+    def given_scores(self) -> list[float] | None:
+        return self.box_scores if self.scores is None else self.scores
 
     def scene(self, image: Scene, vocabulary: Vocabulary) -> Scene:
-        self.check_one_a_box(scores=self.scores)
-        boxes, labels = self.checked_arrays(vocabulary, image.width, image.height)
-        scores = np.array(self.scores, np.float32)
+        """Returns `image` with these boxes, scaled to its size. A box with no score gets 1."""
+        self.check_one_a_box(scores=self.given_scores)
+        size = self.width or image.width, self.height or image.height
+        check_size(size, (image.width, image.height))
+        boxes, labels = self.checked_arrays(vocabulary, *size)
+        boxes *= np.tile(np.divide((image.width, image.height), size), 2).astype(np.float32)
+        scores = np.array(self.given_scores or [1] * len(boxes), np.float32)
         return replace(detected_scene(image, boxes), labels=labels, scores=scores)
 
 
@@ -61,6 +75,8 @@ def read_detections(path: Path, dataset: Dataset) -> dict[str, list[Scene]]:
         for place, record in read_records(path, DetectionsRecord):
             if (image := images.get(str(record.image_id))) is not None:
                 with located(place):
+                    if record.given_scores is None:
+                        raise SggError("has no `scores` or `box_scores`")
                     detected = record.scene(image, dataset.vocabulary)
                 yield str(record.image_id), detected
 
