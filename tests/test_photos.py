@@ -342,14 +342,13 @@ def test_the_command_writes_graphs_readings_and_pictures(uncertain, photos, tmp_
     (tmp_path / "none.jpg").write_bytes((tmp_path / "none.jpg").read_bytes()[:-200])
     status, _, errors = command("predict", *flags, "--overwrite", "--draw=0")
     assert status == 1 and "none.jpg: not a readable photo" in errors
-    assert len(read_lines(tmp_path / "graphs.unfinished.jsonl")) == 2
-    assert len(read_lines(tmp_path / "graphs.jsonl")) == 3
+    assert len(read_lines(tmp_path / "graphs.jsonl")) == 2
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"file": "other.jpg"}, "no `file` or `image_id` that names .*2000.jpg"),
+        ({"file": "other.jpg"}, "2000.jpg: boxes has no `file` or `image_id` that names it"),
         ({"labels": None}, r"boxes\[0\]: has no `labels`"),
         ({"scores": [1]}, "boxes but 1 scores"),
         ({"width": 480, "height": 640}, "displayed at 640 × 480"),
@@ -358,7 +357,7 @@ def test_the_command_writes_graphs_readings_and_pictures(uncertain, photos, tmp_
 def test_boxes_that_do_not_suit_the_photo_are_refused(uncertain, photos, change, message):
     [record, *_] = read_lines(photos / "test.jsonl")
     with pytest.raises(SggError, match=message):
-        sgg_jax.predict_photos(uncertain, photos / record["file"], boxes=[record | change])
+        next(sgg_jax.predict_photos(uncertain, photos / record["file"], boxes=[record | change]))
 
 
 def test_a_picture_keeps_names_as_text_and_its_labels_apart(photos):

@@ -7,7 +7,6 @@ from typing import get_args
 
 import sgg_jax
 from sgg_jax.cli.flags import ADJUSTMENT, seeds
-from sgg_jax.errors import SggError
 from sgg_jax.outputs import check_outputs
 from sgg_jax.settings import EffectKind
 
@@ -32,8 +31,10 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         parser.error("--draw cannot be negative")
     file = flags.out / "graphs.jsonl"
     check_outputs([file], [flags.boxes])
-    if file.exists() and not flags.overwrite:
-        raise SggError(f"{file}: already exists; use another --out, or pass --overwrite")
+    from sgg_jax.report.graph_files import check_no_results, write_graphs
+
+    if not flags.overwrite:
+        check_no_results(file, pictures=flags.draw > 0)
 
     options = "boxes", "detector", "max_detections", "effect", "seeds", "top_k"
     run = sgg_jax.load_run(flags.run, flags.fusion)
@@ -42,7 +43,5 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     graphs = sgg_jax.predict_photos(
         run, flags.photos, **{key: getattr(flags, key) for key in options}
     )
-    from sgg_jax.report.graph_files import write_graphs
-
     write_graphs(graphs, file, flags.draw)
     print(f"wrote {file}" + (", with a picture of each photo beside it" if flags.draw else ""))

@@ -1,7 +1,6 @@
-"""Boxes that a user gives for photos: their own, a dataset's or any detector's."""
+"""Boxes that a user gives for one image: their own, a dataset's, a detector's or a graph's."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,71 +8,61 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from sgg_jax.data.dataset import Box, ObjectsRecord, Side, parse_record
-from sgg_jax.data.detections import Confidence
-from sgg_jax.data.photos import check_size
-from sgg_jax.data.scenes import ImageId, Scene
+from sgg_jax.data.dataset import Box, Side, parse_record
+from sgg_jax.data.detections import DetectionsRecord
+from sgg_jax.data.photos import displayed_size
+from sgg_jax.data.scenes import FeatureSpec, ImageId, Scene
 from sgg_jax.data.vocabulary import Vocabulary
-from sgg_jax.errors import SggError, located
-from sgg_jax.files import read_json_lines
+from sgg_jax.errors import SggError
+
+DETECTOR_SCORES = "detector_scores"  # in an SGCls graph: the scores that its boxes were given
 
 
-class _Entry(msgspec.Struct):
-    boxes: list[Box]
-    labels: list[str] | None = None
-    scores: list[Confidence] | None = None
-    image_id: ImageId | None = None
+class _Image(msgspec.Struct):
     file: str | None = None
     width: Side | None = None
     height: Side | None = None
 
-    def parts(self) -> tuple[str, ...]:
-        return Path((self.file or "").replace("\\", "/")).parts
+
+class _Boxes(msgspec.Struct):
+    boxes: list[Box]
 
 
-class GivenBoxes:
-    """An entry belongs to the photo that its `file` names, or whose name is its `image_id`."""
+def blank_scene(image_id: ImageId, width: float, height: float, file: str) -> Scene:
+    none, boxes = np.empty(0, np.int32), np.empty((0, 4), np.float32)
+    return Scene(image_id, width, height, boxes, none, none.reshape(0, 3), file)
 
-    def __init__(
-        self, source: str | Path | Sequence[Mapping[str, Any]], vocabulary: Vocabulary
-    ) -> None:
-        self._vocabulary, self._name = vocabulary, "boxes"
-        if isinstance(source, str | Path):
-            self._name, entries = str(source), read_json_lines(Path(source).expanduser(), _Entry)
-        else:
-            entries = ((f"boxes[{n}]", parse_record(row, _Entry)) for n, row in enumerate(source))
-        self._by_name: dict[str, list[tuple[str, _Entry]]] = defaultdict(list)
-        for place, entry in entries:
-            name = entry.parts()[-1] if entry.parts() else str(entry.image_id)
-            self._by_name[name].append((place, entry))
 
-    def placed(self, photo: Scene, needs_labels: bool) -> Scene:
-        """A box with no label gets 0, and one with no score gets 1."""
-        place, entry = self._entry(Path(photo.file))
-        size, count = (entry.width or photo.width, entry.height or photo.height), len(entry.boxes)
-        with located(place):
-            if entry.labels is None and needs_labels:
-                raise SggError("has no `labels`, which this run needs with its boxes")
-            check_size(size, (int(photo.width), int(photo.height)))
-            names = [self._vocabulary.objects[0]] * count if entry.labels is None else entry.labels
-            record = ObjectsRecord(0, entry.boxes, names)
-            record.check_one_a_box(scores=entry.scores)
-            boxes, labels = record.checked_arrays(self._vocabulary, *size)
-        return replace(
-            photo,
-            image_id=photo.image_id if entry.image_id is None else entry.image_id,
-            boxes=boxes * np.tile(np.divide((photo.width, photo.height), size), 2).astype("f4"),
-            labels=labels * (entry.labels is not None),
-            scores=np.array([1] * count if entry.scores is None else entry.scores, np.float32),
-        )
+def described_image(entry: Mapping[str, Any]) -> Scene:
+    """Returns the image that `entry` describes, without boxes. Its `file` can give its size."""
+    image = parse_record(entry, _Image)
+    path = Path(image.file.replace("\\", "/")) if image.file else None
+    if image.width and image.height:
+        size = image.width, image.height
+    elif path:
+        size = displayed_size(path)
+    else:
+        raise SggError("a scene needs a `width` and a `height`, or a `file`")
+    return blank_scene(path.stem if path else 0, *size, image.file or "")
 
-    def _entry(self, path: Path) -> tuple[str, _Entry]:
-        found, whole = self._by_name[path.name] or self._by_name[path.stem], path.resolve().parts
-        if len(found) > 1:
-            closer = [(at, e) for at, e in found if whole[-len(e.parts()) :] == e.parts()]
-            found = closer or found
-        if not found:
-            raise SggError(f"{self._name}: has no `file` or `image_id` that names {path}")
-        if len(found) > 1:
-            raise SggError(f"both {found[0][0]} and {found[1][0]} name {path}")
-        return found[0]
+
+def with_given_boxes(
+    image: Scene, entry: Mapping[str, Any], vocabulary: Vocabulary, task: str, spec: FeatureSpec
+) -> Scene:
+    """Returns `image` with the boxes of `entry`, for a run of `task` on features of `spec`.
+
+    A box with no label gets 0, and one with no score gets 1. Relations are never read, nor labels
+    where the task is to find them.
+    """
+    fields = {key: value for key, value in entry.items() if value is not None}
+    count = len(parse_record(fields, _Boxes).boxes)
+    labelled = "labels" in fields and task != "sgcls"
+    if count and not (labelled or task == "sgcls" or (task == "sgdet" and spec.detector_logits)):
+        raise SggError("has no `labels`, which this run needs with its boxes")
+    if not labelled:
+        fields["labels"] = [vocabulary.objects[0]] * count
+    if task == "sgcls" and DETECTOR_SCORES in fields:
+        fields["box_scores"] = fields[DETECTOR_SCORES]
+    record = parse_record({"image_id": image.image_id, **fields}, DetectionsRecord)
+    scene = record.scene(image, vocabulary)
+    return replace(scene, image_id=record.image_id, labels=scene.labels * labelled)

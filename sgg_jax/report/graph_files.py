@@ -8,29 +8,43 @@ from typing import Any
 import msgspec
 from tqdm import tqdm
 
+from sgg_jax.data.photo_files import PICTURE_SUFFIX
 from sgg_jax.errors import SggError
 from sgg_jax.outputs import written_whole
-from sgg_jax.runs.photos import PICTURE_SUFFIX
+
+_NAME_BYTES = 200  # leaves room for a suffix, where a name may have 255
+
+
+def check_no_results(file: Path, pictures: bool) -> None:
+    """Refuses a folder with earlier graphs, or with pictures that new ones could replace."""
+    earlier = sorted(file.parent.glob(f"*{PICTURE_SUFFIX}")) if pictures else []
+    if found := next(filter(Path.exists, [file, *earlier]), None):
+        raise SggError(f"{found}: already exists; use another --out, or pass --overwrite")
 
 
 def write_graphs(graphs: Iterable[Mapping[str, Any]], file: Path, triples_drawn: int) -> None:
-    """If a photo turns out to be unreadable, the graphs before it are kept under another name."""
+    """Writes every graph, even if `graphs` ends with an error, which is then raised.
+
+    If there is no graph before that error, an earlier file stays as it is.
+    """
     names: set[str] = set()
-    with written_whole(file) as scratch:
+    failure = None
+    with written_whole(file) as scratch, scratch.open("wb") as lines:
         try:
-            with scratch.open("wb") as lines:
-                for graph in tqdm(graphs, "predict", unit="photo", leave=False, disable=None):
-                    lines.write(msgspec.json.encode(graph) + b"\n")
-                    phrases = dict.fromkeys(" ".join(row[:3]) for row in graph["named_triples"])
-                    tqdm.write(f"{graph['file']}: {'; '.join(list(phrases)[:3]) or 'no relation'}")
-                    name = _unused(Path(graph["file"]).stem, names)
-                    if triples_drawn:
-                        _draw(graph, triples_drawn, file.with_name(name + PICTURE_SUFFIX))
+            for graph in tqdm(graphs, "predict", unit="photo", leave=False, disable=None):
+                lines.write(msgspec.json.encode(graph) + b"\n")
+                phrases = dict.fromkeys(" ".join(row[:3]) for row in graph["named_triples"])
+                tqdm.write(f"{graph['file']}: {'; '.join(list(phrases)[:3]) or 'no relation'}")
+                stem = Path(graph["file"]).stem.encode()[:_NAME_BYTES].decode(errors="ignore")
+                name = _unused(stem, names)
+                if triples_drawn:
+                    _draw(graph, triples_drawn, file.with_name(name + PICTURE_SUFFIX))
         except SggError as error:
             if not names:
                 raise
-            kept = scratch.replace(file.with_suffix(".unfinished.jsonl"))
-            raise SggError(f"{error}. The graphs so far are in {kept}") from None
+            failure = error
+    if failure:
+        raise SggError(f"{failure}. The other photos' graphs are in {file}")
 
 
 def _unused(stem: str, taken: set[str]) -> str:

@@ -1,25 +1,29 @@
 """Scene graphs for a user's own photos."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sgg_jax.data.given_boxes import GivenBoxes
-from sgg_jax.data.photos import SUFFIXES, displayed_size, read_photo
+from sgg_jax.data.box_files import BoxFile
+from sgg_jax.data.given_boxes import blank_scene, with_given_boxes
+from sgg_jax.data.photo_files import find_photos, photo_ids
+from sgg_jax.data.photos import read_photo
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Scene, pair_rows
-from sgg_jax.errors import SggError
-from sgg_jax.evaluation.readings import Reading, to_graph
+from sgg_jax.errors import SggError, located
+from sgg_jax.evaluation.readings import Reading
 from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.features.extractors import View
+from sgg_jax.runs.records import check_top_k, graph_record
 from sgg_jax.runs.run import Run
 from sgg_jax.settings import Effect
 
-PICTURE_SUFFIX = ".graph.png"
+_log = logging.getLogger(__name__)
+_FAILURES_SHOWN, _FAILURE_LENGTH = 10, 600
 
 
 def predict_photos(
@@ -37,38 +41,106 @@ def predict_photos(
 
     `photos` are files or folders. `boxes` is a file or a list with an entry for each photo;
     without it, the run's own detector finds the boxes, or else OWL-ViT.
+
+    A photo that fails is skipped. After the last graph, one `SggError` lists the failures.
     """
     chosen, task = checked_seeds(seeds), run.config.task
     if boxes is not None and (detector or max_detections is not None):
         raise SggError("a detector's options would be ignored, as the boxes are given")
     if len(chosen) > 1 and not run.config.pum.enabled:
         raise SggError("several seeds would be ignored: without PUM, a photo has one reading")
-    if top_k < 1:
-        raise SggError("--top-k must be at least 1")
+    check_top_k(top_k)
     run.predictor(effect)  # refuses a wrong effect before a detector is loaded
-    paths = _listed(photos)
-    scenes = [_blank(path, name) for path, name in zip(paths, _names(paths), strict=True)]
-    extractor, finder = run.extractor, None
-    if boxes is None:
-        finder = extractor.detector(detector, max_detections)
-    else:
-        given = GivenBoxes(boxes, run.vocabulary)
-        needs_labels = task == "predcls" or (task == "sgdet" and not run.features.detector_logits)
-        scenes = [given.placed(scene, needs_labels) for scene in scenes]
+    paths, faults = find_photos([photos] if isinstance(photos, str | Path) else photos)
+    if not paths:
+        raise _failure(faults or ["no photo was given"])
+    ids, extractor = photo_ids(paths), run.extractor
+    given = None if boxes is None else BoxFile(boxes, paths)
+    finder = None if given else extractor.detector(detector, max_detections)
 
-    def example(scene: Scene) -> Example:
-        photo = read_photo(Path(scene.file)) if finder or extractor.network else None
-        view = View(extractor, scene, photo, finder)
-        if finder and task == "sgdet":
-            return view.detected()
-        scene = _of_known_classes(view.detect().scene) if finder else scene
-        return view.given(scene, as_detections=task == "sgdet")
+    def example(path: Path) -> Example:
+        with located(path):
+            entry = given.entry(path) if given else None
+        # Decoded even for layout features, so that a damaged photo fails with or without a picture.
+        photo = read_photo(path)
+        scene = blank_scene(ids[path], *photo.size, str(path))
+        with located(path):
+            if entry:
+                with located(entry.place):
+                    scene = with_given_boxes(
+                        scene, entry.fields, run.vocabulary, task, run.features
+                    )
+            view = View(extractor, scene, photo, finder)
+            if finder and task == "sgdet":
+                return view.detected()
+            scene = _of_known_classes(view.detect().scene) if finder else scene
+            return view.given(scene, as_detections=task == "sgdet")
 
-    examples = prefetched(example, scenes, extractor.threads)
-    return (
-        _record(scene, readings, run, top_k)
-        for scene, readings in run.read_each(examples, effect, chosen)
-    )
+    failures = _Failures([*faults, *(given.faults if given else ())])
+
+    def graphs() -> Iterator[dict[str, Any]]:
+        examples = failures.without(example, paths, extractor.threads)
+        while True:
+            try:
+                for scene, readings in run.read_each(examples, effect, chosen):
+                    yield _record(scene, readings, run, top_k)
+                break
+            except SggError as error:  # the model refused one photo; the rest are in `examples`
+                failures.blame_latest(error)
+        if failures.messages:
+            raise _failure(failures.messages)
+
+    return graphs()
+
+
+class _Failures:
+    """Collects what went wrong, and logs each failure as it happens."""
+
+    def __init__(self, messages: Iterable[str]) -> None:
+        self.messages: list[str] = []
+        self._latest: Path | None = None
+        for message in messages:
+            self._add(message)
+
+    def without(
+        self, work: Callable[[Path], Example], paths: Sequence[Path], threads: int
+    ) -> Iterator[Example]:
+        """Yields `work(path)` for each path, less those that fail."""
+
+        def attempt(path: Path) -> Example | str:
+            try:
+                return work(path)
+            except SggError as error:
+                return str(error)
+
+        for path, result in zip(paths, prefetched(attempt, paths, threads), strict=True):
+            if isinstance(result, str):
+                self._add(result)
+            else:
+                self._latest = path
+                yield result
+
+    def blame_latest(self, error: SggError) -> None:
+        """Records a failure of the photo yielded last. With no such photo, raises it."""
+        if self._latest is None:
+            raise error
+        self._add(f"{self._latest}: {error}")
+        self._latest = None
+
+    def _add(self, message: str) -> None:
+        if len(message) > _FAILURE_LENGTH:
+            message = f"{message[: _FAILURE_LENGTH // 2]}…{message[-_FAILURE_LENGTH // 2 :]}"
+        _log.warning("%s", message)
+        self.messages.append(message)
+
+
+def _failure(messages: Sequence[str]) -> SggError:
+    if len(messages) == 1:
+        return SggError(messages[0])
+    rest = len(messages) - _FAILURES_SHOWN
+    listed = [f"({number}) {text}" for number, text in enumerate(messages[:_FAILURES_SHOWN], 1)]
+    more = [f"and {rest:,} more"] if rest > 0 else []
+    return SggError("\n".join([f"{len(messages):,} inputs failed:", *listed, *more]))
 
 
 def _of_known_classes(found: Scene) -> Scene:
@@ -77,43 +149,12 @@ def _of_known_classes(found: Scene) -> Scene:
     return replace(found, **{k: getattr(found, k)[kept] for k in ("boxes", "labels", "scores")})
 
 
-def _listed(photos: str | Path | Iterable[str | Path]) -> list[Path]:
-    paths: list[Path] = []
-    for given in [photos] if isinstance(photos, str | Path) else photos:
-        path = Path(given).expanduser()
-        inside = sorted(filter(_is_photo, path.rglob("*")))
-        if path.is_dir() and not inside:
-            raise SggError(f"{path}: holds no photo ({', '.join(SUFFIXES)})")
-        paths += inside or [path]
-    return list(dict.fromkeys(paths))
-
-
-def _is_photo(path: Path) -> bool:
-    name = path.name.lower()
-    return name.endswith(SUFFIXES) and not name.endswith(PICTURE_SUFFIX) and name[0] != "."
-
-
-def _names(paths: Sequence[Path]) -> list[str]:
-    """A photo is known by its name without the suffix, unless another has the same."""
-    counts = Counter(path.stem for path in paths)
-    return [path.stem if counts[path.stem] == 1 else path.as_posix() for path in paths]
-
-
-def _blank(path: Path, name: str) -> Scene:
-    none = np.empty(0, np.int32)
-    boxes = np.empty((0, 4), np.float32)
-    return Scene(name, *displayed_size(path), boxes, none, none.reshape(0, 3), str(path))
-
-
 def _record(scene: Scene, readings: Sequence[Reading], run: Run, top_k: int) -> dict[str, Any]:
     """Pairs are ranked by their scores' mean over the readings."""
     mean = np.mean([reading.predicate_scores for reading in readings], axis=0)
     reading = readings[0]._replace(predicate_scores=mean)
-    if run.config.task != "sgdet":
-        # Such a model takes every box for an object, so the detector's doubt is added here.
-        reading = reading._replace(object_scores=reading.object_scores * scene.scores)
-    record = to_graph(reading, depth=0).record(run.vocabulary)
-    labels, triples = record["labels"], record.pop("triples")[:top_k]
+    record = graph_record(scene, reading, run.vocabulary, run.config.task, top_k)
+    labels, triples = record["labels"], record.pop("triples")
     record |= {
         "file": scene.file,
         "width": scene.width,

@@ -11,8 +11,7 @@ import flax.linen as nn
 import numpy as np
 from jaxtyping import Float, Int
 
-from sgg_jax.data.dataset import SceneRecord, parse_record
-from sgg_jax.data.detections import DetectionsRecord
+from sgg_jax.data.given_boxes import described_image, with_given_boxes
 from sgg_jax.data.photos import photos_in, scene_photo
 from sgg_jax.data.scenes import Example, FeatureSpec, Scene
 from sgg_jax.data.sources import open_store
@@ -25,7 +24,7 @@ from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
-from sgg_jax.evaluation.readings import Reading, for_each_seed, to_graph, uncertainty_record
+from sgg_jax.evaluation.readings import Reading, for_each_seed, uncertainty_record
 from sgg_jax.evaluation.saving import saving_predictions
 from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.evaluation.splits import evaluate_split
@@ -38,6 +37,7 @@ from sgg_jax.models.building import Variables
 from sgg_jax.models.compatibility import check_effect
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.outputs import check_outputs
+from sgg_jax.runs.records import graph_record
 from sgg_jax.settings import AdjustmentSettings, Effect, Settings, checked
 
 SceneInput = Example | Mapping[str, Any]
@@ -136,8 +136,9 @@ class Run:
 
         `scene` is one of `examples`, or a dictionary in the dataset format.
         """
-        record = to_graph(self.scores(scene, effect, seed), depth=0).record(self.vocabulary)
-        return {**record, "triples": record["triples"][:top_k]}
+        example = self._example(scene)
+        reading = self.scores(example, effect, seed)
+        return graph_record(example.scene, reading, self.vocabulary, self.config.task, top_k)
 
     def uncertainty(
         self,
@@ -219,8 +220,15 @@ class Run:
         """Each example's scene, and a reading for each seed."""
         predictor = self.predictor(effect)
         weights = predictor.adjustment_weights(self._training_counts(), self.adjustment)
+
+        def final(reading: Reading, scene: Scene) -> Reading:
+            if self.config.task != "sgdet" and len(scene.scores):
+                # Such a model takes every box for an object, so the detector's doubt is added here.
+                reading = reading._replace(object_scores=reading.object_scores * scene.scores)
+            return reading.adjusted(weights)
+
         return (
-            (scene, for_each_seed([one.adjusted(weights) for one in readings], seeds))
+            (scene, for_each_seed([final(one, scene) for one in readings], seeds))
             for scene, readings in predictor.read_each(self.variables, examples, seeds)
         )
 
@@ -258,14 +266,9 @@ class Run:
     def _example(self, scene: SceneInput) -> Example:
         if isinstance(scene, Example):
             return scene
-        # A prediction never reads relations, nor labels where the task is to find them.
-        record, task = {"image_id": 0, **scene, "relations": []}, self.config.task
-        if task == "sgcls":
-            record["labels"] = [self.vocabulary.objects[0]] * len(record.get("boxes", ()))
-        image = parse_record(record, SceneRecord).scene(self.vocabulary)
+        image, task = described_image(scene), self.config.task
+        image = with_given_boxes(image, scene, self.vocabulary, task, self.features)
         photo = scene_photo(photos_in(Path()), image) if self.extractor.network else None
-        if task == "sgdet":
-            image = parse_record(record, DetectionsRecord).scene(image, self.vocabulary)
         return View(self.extractor, image, photo).given(image, as_detections=task == "sgdet")
 
     def _zero_shot(self, classes: Vocabulary, listed: str | Path | None) -> ZeroShot | None:

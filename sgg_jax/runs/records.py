@@ -1,0 +1,26 @@
+"""One scene's prediction as a line of a predictions file."""
+
+from typing import Any
+
+from sgg_jax.data.given_boxes import DETECTOR_SCORES
+from sgg_jax.data.scenes import Scene
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.errors import SggError
+from sgg_jax.evaluation.readings import Reading, to_graph
+
+
+def check_top_k(top_k: int) -> None:
+    if top_k < 1:
+        raise SggError("--top-k must be at least 1")
+
+
+def graph_record(
+    scene: Scene, reading: Reading, vocabulary: Vocabulary, task: str, top_k: int
+) -> dict[str, Any]:
+    """Returns the boxes and the `top_k` best triples, one a pair."""
+    check_top_k(top_k)
+    record = to_graph(reading, depth=0).record(vocabulary)
+    if task == "sgcls" and len(scene.scores):
+        # `box_scores` includes the model's own doubt, which must not count twice if fed back.
+        record[DETECTOR_SCORES] = scene.scores.tolist()
+    return {**record, "triples": record["triples"][:top_k]}
