@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sgg_jax.data.dataset import Dataset, ObjectsRecord, Side, read_records
+from sgg_jax.data.frames import Predicted, Sample, check_predicted_frame
 from sgg_jax.data.photos import check_size
 from sgg_jax.data.scenes import Example, Scene, detected_scene
 from sgg_jax.data.vocabulary import Vocabulary
@@ -71,6 +72,8 @@ def read_detections(path: Path, dataset: Dataset) -> dict[str, list[Scene]]:
                 f"{path}: image {scene.image_id!r} is in two splits, so its line is ambiguous"
             )
 
+    sample = Sample[Predicted]()
+
     def listed() -> Iterator[tuple[str, Scene]]:
         for place, record in read_records(path, DetectionsRecord):
             if (image := images.get(str(record.image_id))) is not None:
@@ -78,11 +81,16 @@ def read_detections(path: Path, dataset: Dataset) -> dict[str, list[Scene]]:
                     if record.given_scores is None:
                         raise SggError("has no `scores` or `box_scores`")
                     detected = record.scene(image, dataset.vocabulary)
+                if sample.takes_next():
+                    best = Predicted.best(image, detected.boxes, detected.labels, detected.scores)
+                    sample.items.append(best)
                 yield str(record.image_id), detected
 
     found = dict(listed())
     if not found:
         raise SggError(f"{path}: has a line for none of the dataset's images")
+    with located(path):
+        check_predicted_frame(sample.items)
     if len(found) < len(images):
         _log.warning(
             "%s has no line for %d images, which get no box", path, len(images) - len(found)

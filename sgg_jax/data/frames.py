@@ -3,7 +3,7 @@
 One box cannot show its frame, so these checks read an even sample of a file's images.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -86,14 +86,22 @@ def check_predicted_frame(images: Sequence[Predicted]) -> None:
     boxes, sizes = _joined([one.boxes for one in images], [one.truth for one in images])
     if not len(boxes):
         return
-    overlap_of = _best_overlaps(images)
-    as_given = overlap_of(boxes)
-    fits = {}
+    truth, own, true = _of_one_class(images)
+
+    def overlap_of(boxes: Boxes) -> Float[np.ndarray, " annotated"]:
+        best = np.zeros(len(truth))
+        np.maximum.at(best, true, iou(boxes[own], truth[true]))
+        return best
+
+    as_given, fits = overlap_of(boxes), {}
+    # A model whose boxes are all off to one side is only poor, though a scaling would help it.
+    shift = np.median((truth[true] - boxes[own]).reshape(-1, 2), axis=0) if len(own) else [0, 0]
+    to_beat = overlap_of(boxes + np.tile(shift, 2)).sum()
     for cause, converted in _conversions(boxes, sizes):
         overlap = overlap_of(converted)
         change = (overlap - as_given)[np.maximum(overlap, as_given) >= MATCH_IOU]
         gained, lost = (change > _CLEAR_CHANGE).sum(), (change < -_CLEAR_CHANGE).sum()
-        if _many(gained - 5 * lost, len(overlap), 0.05):
+        if _many(gained - 5 * lost, len(overlap), 0.05) and overlap.sum() >= to_beat:
             fits[cause] = overlap.sum()
     if not fits and boxes.max() < 1.5 and sizes.min() > 2:
         fits["normalised to [0, 1]"] = 1.0
@@ -176,19 +184,15 @@ def _conversions(boxes: Boxes, sizes: Sizes) -> Iterator[tuple[str, Boxes]]:
         yield "of images that were all scaled by one factor", boxes / scale
 
 
-def _best_overlaps(images: Sequence[Predicted]) -> Callable[[Boxes], Float[np.ndarray, " true"]]:
-    """Returns a function that gives each annotated box its best IoU with a box of its class."""
+def _of_one_class(
+    images: Sequence[Predicted],
+) -> tuple[Boxes, Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
+    """Returns all annotated boxes, and the rows of each predicted and annotated box that share
+    their image and their class."""
     starts = [offsets([len(one.boxes) for one in images])]
     starts.append(offsets([len(one.truth.boxes) for one in images]))
     own, true = np.hstack([
-        np.argwhere(one.labels[:, None] == one.truth.labels).T + [[a], [b]]
+        np.argwhere(one.labels[:, None] == one.truth.labels).T + np.array([[a], [b]])
         for one, a, b in zip(images, *starts, strict=False)
     ])  # fmt: skip
-    truth = np.concatenate([one.truth.boxes for one in images])
-
-    def best_overlaps(boxes: Boxes) -> Float[np.ndarray, " true"]:
-        best = np.zeros(len(truth))
-        np.maximum.at(best, true, iou(boxes[own], truth[true]))
-        return best
-
-    return best_overlaps
+    return np.concatenate([one.truth.boxes for one in images]), own, true

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 
 from sgg_jax.data.pixels import in_eight_bits
 from sgg_jax.data.scenes import Scene
-from sgg_jax.errors import SggError, located, needing
+from sgg_jax.errors import SggError, located
 
 SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".gif", ".tif",
@@ -57,8 +57,8 @@ def _formats(source: IO[bytes]) -> tuple[str, ...]:
     """Returns the formats that Pillow may try. The HEIC plug-in is loaded only for such a file."""
     if not _HEIC_HEADER.match(source.read(48)):
         return _FORMATS
-    with needing("heic", "a HEIC photo"):
-        from pillow_heif import register_heif_opener
+    from pillow_heif import register_heif_opener
+
     # It turns a photo upright and resets the EXIF tag, so the photo is not turned twice.
     register_heif_opener()
     return ("HEIF",)

@@ -3,8 +3,6 @@
 docs/data.md describes the layout. Any change to it needs a new FORMAT_VERSION.
 """
 
-import math
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,41 +25,22 @@ from sgg_jax.data.scenes import (
     offsets,
     union_count,
 )
+from sgg_jax.data.store_arrays import SceneRows, open_hdf5, read_whole
+from sgg_jax.data.store_strings import check_string_heaps
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 
 FORMAT = "sgg-jax feature store"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SUMMED_SCENES = 32
+# h5py raises all of these for a damaged file.
+_UNREADABLE = OSError, LookupError, RuntimeError, ValueError, TypeError, MemoryError, AttributeError
 DETECTIONS, EXTRACTOR, PROGRESS = "detections", "extractor", "scenes_done"
 
 
 def store_file(path: Path) -> Path:
     """A store is named by its file, or by a folder that holds it."""
     return path / "store.h5" if path.is_dir() else path
-
-
-class _Rows:
-    """An array's rows, read straight from the file where they lie in it plainly.
-
-    h5py lets one thread read at a time, and takes longer over a call than over a scene's bytes.
-    """
-
-    def __init__(self, array: h5py.Dataset) -> None:
-        self._array, self._width, self._dtype = array, array.shape[1:], array.dtype
-        self._row_bytes = math.prod(self._width) * self._dtype.itemsize
-        on_disk = array.file.driver == "sec2" and hasattr(os, "preadv")
-        self._offset = array.id.get_offset() if on_disk else None
-        self._descriptor = array.file.id.get_vfd_handle() if on_disk else -1
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        # Once the store is closed, its descriptor may belong to another file.
-        if self._offset is None or not self._array.id.valid:
-            return self._array[rows]
-        out = np.empty((rows.stop - rows.start, *self._width), self._dtype)
-        start = self._offset + rows.start * self._row_bytes
-        whole = os.preadv(self._descriptor, [out.data], start) == out.nbytes
-        return out if whole else self._array[rows]
 
 
 class Split:
@@ -78,28 +57,50 @@ class Split:
         spec: FeatureSpec,
         vocabulary: Vocabulary,
         detections: bool,
+        store: str,
     ) -> None:
         self.name, self.spec, self.vocabulary, self.detections = name, spec, vocabulary, detections
-        self._ids, self._files, self._sizes = (group[k][:] for k in ("image_id", "file", "size"))
-        self._boxes, self._labels = group["boxes"][:], group["labels"][:]
-        self._relations = group["relations"][:]
-        self._object_offsets = group["object_offsets"][:]
-        self._relation_offsets = group["relation_offsets"][:]
+        self._ids, self._files = _names(group)
+        self._sizes, self._boxes, self._labels, self._relations = (
+            read_whole(group[key]) for key in ("size", "boxes", "labels", "relations")
+        )
+        self._object_offsets = read_whole(group["object_offsets"])
+        self._relation_offsets = read_whole(group["relation_offsets"])
         self.relation_counts: Int[np.ndarray, " scenes"] = np.diff(self._relation_offsets)
+        self._check_annotations()
 
-        seen, self._seen_boxes, self._seen_offsets = group, self._boxes, self._object_offsets
-        if detections:
-            seen = group[DETECTIONS]
-            self._seen_offsets = seen["object_offsets"][:]
-            self._seen_boxes = seen["boxes"][: self._seen_offsets[-1]]
-        self.object_counts: Int[np.ndarray, " scenes"] = np.diff(self._seen_offsets)
+        seen = group[DETECTIONS] if detections else group
+        objects = read_whole(seen["object_offsets"])
+        self._detected = SceneRows(seen, "boxes", objects, store) if detections else None
+        self.object_counts: Int[np.ndarray, " scenes"] = np.diff(objects)
         self._all_unions = union_count(self.object_counts, spec.directed)
         sampled = "union_offsets" in seen
-        self._union_offsets = seen["union_offsets"][:] if sampled else offsets(self._all_unions)
-        self.union_counts: Int[np.ndarray, " scenes"] = np.diff(self._union_offsets)
+        unions = read_whole(seen["union_offsets"]) if sampled else offsets(self._all_unions)
+        self.union_counts: Int[np.ndarray, " scenes"] = np.diff(unions)
         self.has_every_union = np.array_equal(self.union_counts, self._all_unions)
-        self._features = {key: _Rows(seen[key]) for key in Features._fields if key in seen}
-        self._union_rows = self._features.pop("union_rows", np.empty(0, np.int32))
+        needed = ["roi", "union", *["detector_logits"] * (detections or spec.detector_logits)]
+        needed += ["boxes_per_class"] * detections
+        self._features = {
+            key: SceneRows(seen, key, unions if key == "union" else objects, store)
+            for key in needed
+        }
+        self._union_rows = SceneRows(seen, "union_rows", unions, store) if sampled else None
+
+    def _check_annotations(self) -> None:
+        """Finds the worst damage in a store that has no checksums."""
+        counts, classes = np.diff(self._object_offsets), self.vocabulary
+        ends, predicates = self._relations[:, ::2], self._relations[:, 1]
+        if not (
+            len(self) == len(self._files) == len(self._sizes) == len(counts)
+            and (self._sizes >= 1).all()
+            and len(self._boxes) == len(self._labels) == counts.clip(min=0).sum()
+            and np.isfinite(self._boxes).all()
+            and ((self._labels > 0) & (self._labels <= len(classes.objects))).all()
+            and ((predicates > 0) & (predicates <= len(classes.predicates))).all()
+            and len(ends) == self.relation_counts.clip(min=0).sum()
+            and ((ends >= 0) & (ends < counts.repeat(self.relation_counts)[:, None])).all()
+        ):
+            raise ValueError(f"the annotations of its {self.name} split are damaged")
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -109,57 +110,62 @@ class Split:
         return Example(self.seen(index), self.features(index))
 
     def features(self, index: int) -> Features:
-        objects = slice(*self._seen_offsets[index : index + 2].tolist())
-        unions = slice(*self._union_offsets[index : index + 2].tolist())
-        rows = {k: v[unions if k == "union" else objects] for k, v in self._features.items()}
+        rows = {key: rows[index] for key, rows in self._features.items()}
         return Features(**rows, union_rows=self.union_rows(index))
 
     def union_rows(self, index: int) -> Int[np.ndarray, " unions"] | None:
         """Which unions are stored, if not all."""
-        if self.union_counts[index] == self._all_unions[index]:
+        if self._union_rows is None or self.union_counts[index] == self._all_unions[index]:
             return None
-        return self._union_rows[slice(*self._union_offsets[index : index + 2].tolist())]
+        return self._union_rows[index]
 
     def seen(self, index: int) -> Scene:
         """The scene of `split[index]`, without reading its features."""
-        scene, objects = self.scene(index), slice(*self._seen_offsets[index : index + 2])
-        return detected_scene(scene, self._seen_boxes[objects]) if self.detections else scene
+        scene = self.scene(index)
+        return scene if self._detected is None else detected_scene(scene, self._detected[index])
 
     def scene(self, index: int) -> Scene:
         objects = slice(*self._object_offsets[index : index + 2])
         width, height = self._sizes[index].tolist()
         return Scene(
-            image_id=_ID_DECODER.decode(self._ids[index]),
+            image_id=self._ids[index],
             width=width,
             height=height,
             boxes=self._boxes[objects],
             labels=self._labels[objects],
             relations=self._relations[slice(*self._relation_offsets[index : index + 2])],
-            file=self._files[index].decode(),
+            file=self._files[index],
         )
 
     def predicate_counts(self) -> Int[np.ndarray, " predicates"]:
         return np.bincount(self._relations[:, 1] - 1, minlength=len(self.vocabulary.predicates))
 
     def summary(self) -> dict[str, int | str]:
-        """What a person can tell two splits apart by, with a checksum of some boxes' features."""
-        checksum = 0
+        """Returns the split's sizes, with checksums of some scenes' features."""
+        checksums = {"features": 0, "unions": 0}
         for index in range(0, len(self), len(self) // _SUMMED_SCENES + 1):
-            objects = slice(*self._seen_offsets[index : index + 2].tolist())
-            for rows in (rows for key, rows in self._features.items() if key != "union"):
-                checksum = zlib.crc32(rows[objects].tobytes(), checksum)
+            for key, rows in self._features.items():
+                kind = "unions" if key == "union" else "features"
+                checksums[kind] = zlib.crc32(rows[index], checksums[kind])
         return {
             "scenes": len(self),
             "boxes": int(self.object_counts.sum()),
             "relations": len(self._relations),
-            "features": f"{checksum:08x}",
+            **{kind: f"{value:08x}" for kind, value in checksums.items()},
         }
 
     def scenes(self) -> Iterator[Scene]:
         return map(self.scene, range(len(self)))
 
 
-_ID_DECODER = msgspec.json.Decoder(ImageId)
+def _names(group: h5py.Group) -> tuple[list[ImageId], list[str]]:
+    """Returns the scenes' ids and files."""
+    ids, files = (read_whole(group[key]) for key in ("image_id", "file"))
+    if ids.dtype == object:  # formats 1 and 2 have a string for each scene
+        listed = b"[" + b",".join(ids) + b"]"
+        return msgspec.json.decode(listed, type=list[ImageId]), [name.decode() for name in files]
+    decode = msgspec.json.decode
+    return decode(ids.data, type=list[ImageId]), decode(files.data, type=list[str])
 
 
 class Store:
@@ -169,7 +175,7 @@ class Store:
         """With `detections`, a split's examples have the detector's boxes."""
         self.name, self._detections = name, detections
         with self._reading():
-            self._file = h5py.File(source, "r")
+            self._file = open_hdf5(source)
             try:
                 self._read_attributes()
             except BaseException:
@@ -180,25 +186,34 @@ class Store:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, KeyError, RuntimeError, ValueError) as error:  # h5py raises them all
+        except _UNREADABLE as error:
             raise SggError(f"{self.name}: not a readable feature store ({error})") from None
 
     def _read_attributes(self) -> None:
         name, attributes = self.name, self._file.attrs
-        if attributes.get("format") != FORMAT:
+        if "format" not in attributes or "format_version" not in attributes:
             raise SggError(f"{name}: an HDF5 file, but not a feature store made by extract.py")
-        if attributes["format_version"] > FORMAT_VERSION:
+        if (version := attributes["format_version"]) > FORMAT_VERSION:
             raise SggError(
-                f"{name}: store format {attributes['format_version']} is newer than this "
+                f"{name}: store format {version} is newer than this "
                 f"release reads ({FORMAT_VERSION}); upgrade sgg-jax"
             )
         if "fingerprint" not in attributes:
             raise SggError(f"{name}: is unfinished; repeat the extract.py command to finish it")
-        self.vocabulary = msgspec.json.decode(attributes["vocabulary"], type=Vocabulary)
-        self.spec = msgspec.json.decode(attributes["features"], type=FeatureSpec)
-        self.fingerprint: str = attributes["fingerprint"]
+        if version < 3:
+            check_string_heaps(self._file)
+
+        def text(key: str) -> str:
+            if version < 3:
+                return attributes.get(key, "")
+            return read_whole(self._file[key]).tobytes().decode()
+
+        self.vocabulary = msgspec.json.decode(text("vocabulary"), type=Vocabulary)
+        self.spec = msgspec.json.decode(text("features"), type=FeatureSpec)
+        self.fingerprint = str(np.array(attributes["fingerprint"], str))
         self.splits: tuple[str, ...] = tuple(name for name in self._file if name in SPLITS)
-        self.photos: str = attributes.get("photos", "")  # the dataset, where it was at extraction
+        self.photos = text("photos")  # the dataset, where it was at extraction
+        self._annotated = attributes.get("annotated", True)
 
     def identity(self) -> tuple[str | int, ...]:
         """Changes with anything in the store, where the fingerprint leaves out the test split."""
@@ -208,12 +223,13 @@ class Store:
         return self.name, file.st_size, file.st_mtime_ns
 
     def extractor_weights(self) -> bytes:
-        return self._file[EXTRACTOR][:].tobytes()
+        with self._reading():
+            return read_whole(self._file[EXTRACTOR]).tobytes()
 
     def __getitem__(self, split: str) -> Split:
         if split not in self.splits:
             raise SggError(f"{self.name}: has no {split!r} split, only {', '.join(self.splits)}")
-        if not self._detections and not self._file.attrs.get("annotated", True):
+        if not self._detections and not self._annotated:
             raise SggError(f"{self.name}: was made with --only-detections, so it serves only SGDet")
         with self._reading():
             if self._detections and DETECTIONS not in self._file[split]:
@@ -221,7 +237,8 @@ class Store:
                     f"{self.name}: SGDet needs stored detections; give extract.py --detector NAME "
                     "or --detections FILE"
                 )
-            return Split(split, self._file[split], self.spec, self.vocabulary, self._detections)
+            about = self.spec, self.vocabulary, self._detections, self.name
+            return Split(split, self._file[split], *about)
 
     def __enter__(self) -> Self:
         return self

@@ -4,7 +4,8 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import h5py
 import msgspec
@@ -19,6 +20,7 @@ from sgg_jax.data.scenes import (
     union_count,
 )
 from sgg_jax.data.store import DETECTIONS, EXTRACTOR, FORMAT, FORMAT_VERSION, PROGRESS
+from sgg_jax.data.store_arrays import CHECKSUM, CHECKSUMS, checksum, read_whole, write_whole
 
 _Arrays = dict[str, tuple[tuple[int, ...], Any]]  # each one's shape and type
 
@@ -80,17 +82,16 @@ class Contents:
 
 
 def plan_of(contents: Contents) -> str:
-    """Equal for two extractions of which one may finish the other's work."""
+    """A hash of the inputs, to check that extraction can resume."""
     parts = contents.dataset, contents.spec, contents.annotated, contents.detections
     described = msgspec.msgpack.encode([*parts, contents.made_with], enc_hook=np.ndarray.tobytes)
     return hashlib.sha256(described).hexdigest()
 
 
-def _scene_columns(scenes: Sequence[Scene]) -> dict[str, np.ndarray]:
-    text = h5py.string_dtype()
+def _scene_columns(scenes: Sequence[Scene]) -> dict[str, np.ndarray | bytes]:
     return {
-        "image_id": np.array([msgspec.json.encode(s.image_id) for s in scenes], text),
-        "file": np.array([s.file for s in scenes], text),
+        "image_id": msgspec.json.encode([s.image_id for s in scenes]),
+        "file": msgspec.json.encode([s.file for s in scenes]),
         "size": np.array([(s.width, s.height) for s in scenes], np.float32).reshape(-1, 2),
         "object_offsets": offsets([len(s.boxes) for s in scenes]),
         "boxes": np.concatenate([np.empty((0, 4), np.float32), *(s.boxes for s in scenes)]),
@@ -100,37 +101,56 @@ def _scene_columns(scenes: Sequence[Scene]) -> dict[str, np.ndarray]:
     }
 
 
-def lay_out(file: h5py.File, contents: Contents) -> None:
-    for name, scenes in contents.dataset.splits.items():
-        group = file.create_group(name)
-        group.update(_scene_columns(scenes))
-        for key, (shape, dtype) in contents.arrays(name).items():
-            at_once = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-            at_once.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-            array = group.create_dataset(key, shape, dtype, dcpl=at_once, fill_time="never")
-            if key.endswith("offsets"):
-                array[:] = 0
-    if contents.weights:
-        file[EXTRACTOR] = np.frombuffer(contents.weights, np.uint8)
-    file[PROGRESS] = np.int64(0)
-    file.attrs.update(
-        format=FORMAT,
-        format_version=FORMAT_VERSION,
-        vocabulary=msgspec.json.encode(contents.dataset.vocabulary).decode(),
-        features=msgspec.json.encode(contents.spec).decode(),
-        annotated=contents.annotated,
-    )
+def create(target: Path | IO[bytes], contents: Contents) -> None:
+    """Writes the annotations, and gives every other array its room."""
+    # From format 1.8 on, HDF5 checks its own records. From 1.10 on, it refuses a killed file.
+    with h5py.File(target, "w", libver=("v108", "v108"), locking=False) as file:
+        for name, scenes in contents.dataset.splits.items():
+            group = file.create_group(name)
+            for key, values in _scene_columns(scenes).items():
+                write_whole(group, key, values)
+            for key, (shape, dtype) in contents.arrays(name).items():
+                array = _reserve(group, key, shape, dtype)
+                if key.endswith("offsets"):
+                    array[:] = 0
+                else:
+                    sums = f"{CHECKSUMS}/{key.rpartition('/')[2]}"
+                    _reserve(array.parent, sums, (len(scenes),), np.uint64)
+        for key, text in _descriptions(contents).items():
+            write_whole(file, key, text)
+        if contents.weights:
+            write_whole(file, EXTRACTOR, contents.weights)
+        file[PROGRESS] = np.int64(0)
+        # `format` is for earlier releases, which read it first. No other string is left unchecked.
+        file.attrs.update(format=FORMAT, format_version=FORMAT_VERSION)
+        file.attrs.update(annotated=contents.annotated, plan=np.bytes_(plan_of(contents)))
 
 
-def fingerprint(file: h5py.File, contents: Contents) -> str:
-    """Of all that training reads, but for the features themselves."""
-    digest = hashlib.sha256((file.attrs["vocabulary"] + file.attrs["features"]).encode())
-    for group in (file[name] for name in contents.dataset.splits if name != "test"):
-        for key in ("size", "object_offsets", "boxes", "relation_offsets", "labels", "relations"):
-            digest.update(group[key][:].tobytes())
-        if (found := group.get(DETECTIONS)) is not None:
-            starts = found["object_offsets"][:]
-            digest.update(starts.tobytes() + found["boxes"][: starts[-1]].tobytes())
-            if "union_offsets" in found:
-                digest.update(found["union_offsets"][:].tobytes())
-    return digest.hexdigest()
+def _reserve(group: h5py.Group, key: str, shape: tuple[int, ...], dtype: Any) -> h5py.Dataset:
+    at_once = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    at_once.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    return group.create_dataset(key, shape, dtype, dcpl=at_once, fill_time="never")
+
+
+def _descriptions(contents: Contents) -> dict[str, bytes]:
+    described = {"vocabulary": contents.dataset.vocabulary, "features": contents.spec}
+    return {key: msgspec.json.encode(value) for key, value in described.items()}
+
+
+def seal(file: h5py.File, contents: Contents) -> None:
+    """Marks a store as finished, with a fingerprint of all that training reads but the features."""
+    digest = hashlib.sha256(b"".join(_descriptions(contents).values()))
+    for name in contents.dataset.splits:
+        keys = "size", "object_offsets", "boxes", "relation_offsets", "labels", "relations"
+        parts = [read_whole(file[name][key]) for key in keys]
+        if (found := file[name].get(DETECTIONS)) is not None:
+            listed = [found[key] for key in ("object_offsets", "union_offsets") if key in found]
+            for array in listed:
+                array.attrs[CHECKSUM] = np.uint64(checksum(array[:]))
+            starts, *union_starts = (array[:] for array in listed)
+            parts += [starts, found["boxes"][: starts[-1]], *union_starts]
+        for part in parts if name != "test" else ():
+            digest.update(part.tobytes())
+    file.pop("photos", None)
+    write_whole(file, "photos", contents.photos.encode())
+    file.attrs["fingerprint"] = np.bytes_(digest.hexdigest())

@@ -4,6 +4,7 @@ Every array is given its room in the file at the start. From then on only their 
 never HDF5's own records, and a count of the scenes done follows the data to the disk.
 """
 
+import itertools
 import logging
 import math
 import os
@@ -25,7 +26,8 @@ from sgg_jax.data.scenes import (
     union_count,
 )
 from sgg_jax.data.store import DETECTIONS, FORMAT_VERSION, PROGRESS
-from sgg_jax.data.store_layout import Contents, fingerprint, lay_out, plan_of
+from sgg_jax.data.store_arrays import CHECKSUMS, checksum
+from sgg_jax.data.store_layout import Contents, create, plan_of, seal
 from sgg_jax.errors import SggError
 from sgg_jax.outputs import check_room, exclusive, readable_size, replace_durably, writing_to
 from sgg_jax.signals import deferred_signals
@@ -47,9 +49,14 @@ Extract = Callable[[str, int], Iterable[Seen]]
 
 
 def write_store(target: Path | IO[bytes], contents: Contents, extract: Extract) -> None:
-    with h5py.File(target, "w") as file:
-        lay_out(file, contents)
+    create(target, contents)
+    with _reopened(target) as file:
         _fill(file, contents, extract, show_progress=False)
+
+
+def _reopened(target: Path | IO[bytes]) -> h5py.File:
+    """Without HDF5's own lock, which many clusters lack."""
+    return h5py.File(target, "r+", libver=("v108", "v108"), locking=False)
 
 
 def check_vacant(target: Path, overwrite: bool) -> None:
@@ -63,7 +70,6 @@ def write_store_file(target: Path, contents: Contents, extract: Extract, overwri
     Unfinished work of another kind is discarded only with `overwrite`.
     """
     partial, lock = (target.with_name(f"{target.name}.{end}") for end in ("partial", "lock"))
-    # HDF5's own lock is often switched off on clusters.
     with exclusive(lock, f"{target}: another process is writing this store"), writing_to(partial):
         check_vacant(target, overwrite)
         _finish(partial, contents, extract, overwrite)
@@ -71,8 +77,8 @@ def write_store_file(target: Path, contents: Contents, extract: Extract, overwri
 
 
 def _finish(partial: Path, contents: Contents, extract: Extract, start_over: bool) -> None:
-    plan, (found, done) = plan_of(contents), _unfinished(partial)
-    if found != plan:
+    found, done = _unfinished(partial, start_over)
+    if found != plan_of(contents):
         if done and not start_over:
             raise SggError(
                 f"{partial}: is unfinished work with other data or options; repeat the command "
@@ -85,28 +91,39 @@ def _finish(partial: Path, contents: Contents, extract: Extract, start_over: boo
     check_room(partial, size * (1 - done / max(total, 1)))
     resumed = f", going on after {done:,} of {total:,} scenes" if done else ""
     _log.info("the store will take up to %s%s", readable_size(size), resumed)
-    with h5py.File(partial, "r+" if found == plan else "x") as file:
+    if not partial.exists():
+        # It gets its name once it can be read, so one that cannot is never taken for empty.
+        blank = partial.with_name(f"{partial.name}-new")
         try:
-            if found != plan:
-                lay_out(file, contents)
-                file.attrs["plan"] = plan
+            create(blank, contents)
+            replace_durably(blank, partial)
+        finally:
+            blank.unlink(missing_ok=True)
+    with _reopened(partial) as file:
+        try:
             _fill(file, contents, extract, show_progress=True)
         except BaseException:
-            if PROGRESS not in file or not file[PROGRESS][()]:
+            if not done and not file[PROGRESS][()]:
                 partial.unlink()
             raise
 
 
-def _unfinished(partial: Path) -> tuple[str | None, int]:
-    """Its plan and the scenes done. A file that was cut off while it was laid out has neither."""
+def _unfinished(partial: Path, start_over: bool) -> tuple[str | None, int]:
+    """Returns the plan of an earlier extraction, and the number of scenes that it has done."""
     try:
-        with h5py.File(partial, "r+") as file:
+        with h5py.File(partial, "r", locking=False) as file:
             same_format = file.attrs["format_version"] == FORMAT_VERSION
-            return file.attrs["plan"] if same_format else None, int(file[PROGRESS][()])
-    except (BlockingIOError, PermissionError):
-        raise
-    except (OSError, KeyError):
+            return file.attrs["plan"].decode() if same_format else None, int(file[PROGRESS][()])
+    except FileNotFoundError:
         return None, 0
+    except (OSError, KeyError, RuntimeError) as error:
+        if getattr(error, "errno", None):  # the system failed, and the file may well be whole
+            raise
+        if start_over:
+            return None, 0
+        raise SggError(
+            f"{partial}: cannot be read ({error}); try again, or pass --overwrite to discard it"
+        ) from None
 
 
 def _fill(file: h5py.File, contents: Contents, extract: Extract, show_progress: bool) -> None:
@@ -139,7 +156,7 @@ def _fill(file: h5py.File, contents: Contents, extract: Extract, show_progress: 
                 before += len(scenes)
         finally:
             commit()
-    file.attrs.update(photos=contents.photos, fingerprint=fingerprint(file, contents))
+    seal(file, contents)
 
 
 class _SplitWriter:
@@ -181,8 +198,7 @@ class _SplitWriter:
             return start
 
         objects = extended("object_offsets", [len(features.roi) for features in each])
-        boxes = np.concatenate([example.scene.boxes for example in examples])
-        group["boxes"][objects : objects + len(boxes)] = boxes
+        self._write_rows(group, "boxes", [example.scene.boxes for example in examples], objects)
         if "union_offsets" in group:
             unions = extended("union_offsets", [len(features.union) for features in each])
             each = [
@@ -197,12 +213,20 @@ class _SplitWriter:
     def _write(
         self, group: h5py.Group, each: Sequence[Features], objects: int, unions: int
     ) -> None:
-        scenes = self._scenes[self.written : self.written + len(each)]
         for key, parts in zip(Features._fields, zip(*each, strict=True), strict=True):
-            if parts[0] is None:
-                continue
-            array, start = group[key], unions if key.startswith("union") else objects
-            with np.errstate(over="ignore"):
-                rows = np.concatenate(parts, dtype=array.dtype)
-            check_finite(key, rows, map(len, parts), scenes)
-            array[start : start + len(rows)] = rows
+            if parts[0] is not None:
+                self._write_rows(group, key, parts, unions if key.startswith("union") else objects)
+
+    def _write_rows(
+        self, group: h5py.Group, key: str, parts: Sequence[np.ndarray], start: int
+    ) -> None:
+        """Writes the rows of the next scenes, and a checksum for each scene."""
+        array, scenes = group[key], slice(self.written, self.written + len(parts))
+        with np.errstate(over="ignore"):
+            rows = np.concatenate(parts, dtype=array.dtype)
+        counts = list(map(len, parts))
+        check_finite(key, rows, counts, self._scenes[scenes])
+        array[start : start + len(rows)] = rows
+        spans = itertools.pairwise(offsets(counts).tolist())
+        sums = [checksum(rows[first:end]) for first, end in spans]
+        group[CHECKSUMS][key][scenes] = np.array(sums, np.uint64)

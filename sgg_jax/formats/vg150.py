@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import h5py
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
 from sgg_jax.data.dataset import SPLITS, SceneRecord
+from sgg_jax.data.store_arrays import open_hdf5
 from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.formats.image_data import CORRUPT_IDS, read_images, usual_val_images
@@ -83,7 +83,7 @@ def read(source: Source) -> Annotations:
 def _columns(path: Path) -> list[Shaped[np.ndarray, "rows ..."]]:
     """Returns the columns in the order of `_TABLES`. Those of width 1 are flat."""
     try:
-        with h5py.File(path, "r") as file:
+        with open_hdf5(path) as file:
             found = {name: np.asarray(file[name]) for table in _TABLES for name in table}
     except (OSError, KeyError) as error:
         raise SggError(f"cut off, or not VG150's HDF5 file ({error})") from None

@@ -1,0 +1,89 @@
+"""Recognises a scene in another split or store, so that no model is scored on what it learned.
+
+An id alone says nothing, since unrelated datasets reuse ids. Two scenes are the same if they have
+the same id and share two labelled boxes, or if they have the same boxes, labels and relations.
+Boxes are compared as shares of the image's size, classes by name, and both in any order. Scenes
+without a relation are never trained on or scored, and are left out.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from jaxtyping import UInt64
+
+from sgg_jax.data.scenes import ImageId, Scene, offsets
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.errors import SggError
+
+_STEPS = 4096  # across an image
+Hashes = UInt64[np.ndarray, " rows"]
+
+
+class _Hashed(NamedTuple):
+    ids: list[ImageId]
+    scenes: Hashes
+    boxes: Hashes  # each with its scene's id
+    owners: np.ndarray  # each box's scene
+
+
+def scene_hashes(scenes: Iterable[Scene], vocabulary: Vocabulary) -> Hashes:
+    """Returns what `check_unseen` knows the scenes by. Runs keep these, so they must not change."""
+    hashed = _hashed(scenes, vocabulary)
+    return np.sort(np.concatenate([hashed.scenes, hashed.boxes]))
+
+
+def check_unseen(scenes: Iterable[Scene], vocabulary: Vocabulary, seen: Hashes, where: str) -> None:
+    """Raises if any scene is among those of `scene_hashes`, which are in `where`."""
+    if not len(seen):
+        return
+
+    def is_seen(hashes: Hashes) -> np.ndarray:
+        return seen[np.searchsorted(seen, hashes).clip(max=len(seen) - 1)] == hashes
+
+    hashed = _hashed(scenes, vocabulary)
+    shared = is_seen(hashed.boxes)
+    _, firsts = np.unique(hashed.boxes[shared], return_index=True)
+    boxes = np.bincount(hashed.owners[shared][firsts], minlength=len(hashed.ids))
+    if len(found := np.flatnonzero(is_seen(hashed.scenes) | (boxes > 1))):
+        names = ", ".join(repr(hashed.ids[index]) for index in found[:5].tolist())
+        raise SggError(
+            f"{len(found):,} of its scenes are also in {where}, so its scores would be too high. "
+            f"Keep each scene in one split. The first have the ids {names}"
+        )
+
+
+def _hashed(scenes: Iterable[Scene], vocabulary: Vocabulary) -> _Hashed:
+    kept = [scene for scene in scenes if len(scene.relations)]
+    if not kept:
+        return _Hashed([], *np.empty((2, 0), np.uint64), np.empty(0, int))
+    counts, related = [len(s.boxes) for s in kept], [len(s.relations) for s in kept]
+    starts, owners = offsets(counts)[:-1], np.arange(len(kept)).repeat(counts)
+    sizes = np.array([(s.width, s.height) * 2 for s in kept], np.float32)[owners]
+    corners = (np.concatenate([s.boxes for s in kept]) / sizes * _STEPS).round().astype(np.int64)
+    labels = _of_names(["", *vocabulary.object_index])[np.concatenate([s.labels for s in kept])]
+    boxes = _mixed(labels, *corners.T)
+
+    rows = np.concatenate([s.relations for s in kept])
+    subjects, objects = boxes[rows[:, ::2].T + starts.repeat(related)]
+    relations = _mixed(_of_names(["", *vocabulary.predicate_index])[rows[:, 1]], subjects, objects)
+    # A sum does not depend on the order of its terms.
+    whole = np.add.reduceat(boxes, starts), np.add.reduceat(relations, offsets(related)[:-1])
+    ids = [scene.image_id for scene in kept]
+    return _Hashed(ids, _mixed(*whole), _mixed(_of_names(ids)[owners], boxes), owners)
+
+
+def _of_names(names: Sequence[object]) -> Hashes:
+    return np.array([xxhash.xxh3_64_intdigest(str(name).encode()) for name in names], np.uint64)
+
+
+def _mixed(*columns: np.ndarray) -> Hashes:
+    """Hashes each row, with SplitMix64's mixing step after each column."""
+    state = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        state += column.astype(np.uint64)
+        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9
+        state = (state ^ state >> 27) * 0x94D049BB133111EB
+        state ^= state >> 31
+    return state
