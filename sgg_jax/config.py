@@ -44,9 +44,7 @@ def _config(preset: str | None, model: Changes, published: Changes, small: Chang
 
 def fusion_config(fusion: Any, preset: str | None = None, pum: bool = False) -> ConfigDict:
     """Causal Motifs with a fusion, by name or as a function, evaluated with TDE."""
-    config = _config(
-        preset, {"effect": "tde", "pum.enabled": pum}, {}, recipes.small_fusion(fusion)
-    )
+    config = _config(preset, {"effect": "tde", "pum.enabled": pum}, {}, {})
     return overridden(config, {"model.fusion": fusion})
 
 

@@ -6,6 +6,7 @@ Only batches and per-pair outputs carry a leading device axis.
 
 import gc
 import itertools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -20,6 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float
 
 from sgg_jax.errors import SggError
+from sgg_jax.schedulers import own_gpus
 
 AXIS = "devices"
 _MOST_MAPS = 20_000  # of 65,530
@@ -95,6 +97,10 @@ class Devices:
         each = np.asarray(multihost_utils.process_allgather(halves)).view(np.float64)
         return each.sum(axis=0).reshape(np.shape(values))
 
+    def wait_for_all(self) -> None:
+        """Returns once every process has come this far."""
+        self.summed(np.zeros(1))
+
     def for_saving(self, tree: Tree) -> Tree:
         """NumPy's arrays, or else arrays of all processes, of which Orbax has each write a part."""
         tree = jax.device_get(tree)
@@ -142,8 +148,11 @@ def join_processes(
     coordinator: str | None = None, processes: int | None = None, process_id: int | None = None
 ) -> Devices:
     """The devices of every process of a job. Under SLURM or MPI, JAX finds the arguments itself."""
+    # XLA would share out the tuning of GPU kernels, and wait a day for every process's part. Only
+    # process 0 writes compiled code, so on resuming it alone may skip compiling, and never answer.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
     try:
-        jax.distributed.initialize(coordinator, processes, process_id)
+        jax.distributed.initialize(coordinator, processes, process_id, own_gpus(os.environ))
     except ValueError as error:
         raise SggError(
             f"cannot join the other processes ({error}); outside SLURM and MPI, give "

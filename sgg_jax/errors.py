@@ -1,11 +1,23 @@
 """The error that users are meant to read."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_LONGEST_MESSAGE = 2000
 
 
 class SggError(Exception):
     """A fault in a file, a config or a run. Commands print it as one line."""
+
+    def __init__(self, message: str) -> None:
+        # A message may quote a user's value of any length. Its two ends say where and why.
+        super().__init__(shortened(message, _LONGEST_MESSAGE))
+
+
+def shortened(text: str, length: int) -> str:
+    """Returns the text without its middle, if it is longer than `length`."""
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[-length // 2 + 1 :]}"
 
 
 @contextmanager
@@ -26,3 +38,15 @@ def located(place: object) -> Iterator[None]:
         yield
     except SggError as error:
         raise SggError(f"{place}: {error}") from None
+
+
+@contextmanager
+def explaining_memory(advice: str) -> Iterator[None]:
+    """Turns running out of memory, in Python or on a device, into an error with that advice."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:  # XLA raises the last two
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", cause):
+            raise SggError(f"out of memory ({cause[:200] or 'in Python'}). {advice}") from error
+        raise

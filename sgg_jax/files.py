@@ -1,32 +1,38 @@
-"""Reading JSON, with errors that name the place."""
+"""Reading JSON and NumPy archives, with errors that name the place."""
 
 import codecs
 import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TypeVar
-from zipfile import BadZipFile
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+from zipfile import ZipFile
 
 import ijson
 import msgspec
 
 from sgg_jax.errors import SggError, located
 
+if TYPE_CHECKING:
+    import numpy as np
+
 T = TypeVar("T")
 
 MAX_LINE_BYTES = 64 << 20
 MAX_JSON_BYTES = 2 << 30
-DAMAGED_ARCHIVE = (ValueError, KeyError, EOFError, BadZipFile, zlib.error)  # from `np.load`
 _UNREADABLE = (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error)
+
+
+def _is_packed(path: Path) -> bool:
+    return path.suffix == ".gz"
 
 
 def open_file(path: Path, mode: str) -> Any:
     """Opens a file, through gzip if its name ends in .gz."""
-    opener: Any = gzip.open if path.suffix == ".gz" else open
+    opener: Any = gzip.open if _is_packed(path) else open
     return opener(path, mode)
 
 
@@ -78,9 +84,35 @@ def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
 
 def read_json(path: Path, kind: type[T]) -> T:
     with _reading(path) as file, located(path):
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise SggError(f"over {MAX_JSON_BYTES:,} bytes long")
+        if _unpacked_size(path) > MAX_JSON_BYTES:
+            raise SggError(f"over {MAX_JSON_BYTES:,} bytes long" + " unpacked" * _is_packed(path))
         return _decode(file.read().decode(), kind)
+
+
+def _unpacked_size(path: Path) -> int:
+    """Counts a packed file's bytes up to just past the limit, and keeps none of them."""
+    if not _is_packed(path):
+        return path.stat().st_size
+    size = 0
+    with open_file(path, "rb") as file:
+        while size <= MAX_JSON_BYTES and (block := file.read(1 << 20)):
+            size += len(block)
+    return size
+
+
+def read_arrays(path: Path, needed: Sequence[str]) -> "dict[str, np.ndarray]":
+    """Returns every array of an .npz file, checked against the archive's own checksums."""
+    import numpy as np  # slow to import
+
+    with path.open("rb") as file:
+        try:
+            # `np.load` stops reading where an array's header says, and so can miss the checksum.
+            with ZipFile(file) as archive:
+                parts = {name: io.BytesIO(archive.read(name)) for name in archive.namelist()}
+            arrays = {name.removesuffix(".npy"): np.load(part) for name, part in parts.items()}
+            return {name: arrays[name] for name in [*needed, *arrays]}
+        except Exception:  # zipfile and NumPy raise many kinds
+            raise SggError(f"{path}: damaged or cut off") from None
 
 
 def stream_json(path: Path, kind: type[T]) -> Iterator[T]:

@@ -1,53 +1,20 @@
-"""Writing files whole or not at all, by one process, and never over what took work to make."""
+"""Writing files whole or not at all."""
 
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from sgg_jax.errors import SggError
-from sgg_jax.files import read_lines
-
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_KEPT_NAMES = "vocabulary.json", "statistics.npz", "extractor.safetensors"
-
-
-def check_outputs(
-    outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | None]
-) -> None:
-    """Results may replace earlier results, but no input, and no part of a dataset, store or run."""
-    taken = {Path(path).expanduser().resolve(): "an input" for path in inputs if path}
-    for output in filter(None, outputs):
-        path = Path(output).expanduser().resolve()
-        if use := taken.get(path) or _stored_at(path):
-            raise SggError(f"{output} is also {use}, and would be overwritten")
-        taken[path] = "another output"
 
 
 def is_run(folder: Path) -> bool:
     return (folder / "config.json").exists() and (folder / "checkpoints").exists()
-
-
-def _stored_at(path: Path) -> str | None:
-    if not path.is_file():
-        return "a folder" if path.is_dir() else None
-    for run in filter(is_run, path.parents):
-        if path.relative_to(run).parts[0] in ("config.json", "checkpoints", "tensorboard"):
-            return "part of a run"
-    if path.name in _KEPT_NAMES:
-        return "part of a dataset or run"
-    with path.open("rb") as file:
-        if file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
-            return "an HDF5 file"
-    with suppress(SggError, StopIteration):
-        _, line = next(read_lines(path))
-        if '"relations"' in line and '"boxes"' in line and '"triples"' not in line:
-            return "a file of annotations"
-    return None
 
 
 def readable_size(size: float) -> str:
@@ -102,19 +69,8 @@ def write_json(path: Path, value: object) -> None:
         scratch.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-@contextmanager
-def exclusive(lock: Path, busy: str) -> Iterator[None]:
-    """Fails with `busy` if another process is inside. A killed one's lock ends with it."""
-    import filelock  # slow to import
+def write_arrays(path: Path, arrays: Mapping[str, Any], compressed: bool = True) -> None:
+    import numpy as np  # slow to import
 
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(lock).acquire(blocking=False)
-    except filelock.Timeout:
-        raise SggError(busy) from None
-    with held:
-        try:
-            yield
-        finally:
-            with suppress(PermissionError):  # Windows keeps an open file
-                lock.unlink(missing_ok=True)
+    with written_whole(path) as scratch:
+        (np.savez_compressed if compressed else np.savez)(scratch, **arrays)

@@ -5,14 +5,18 @@ import importlib.util
 import os
 import platform
 import sys
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
+from sgg_jax.locks import has_file_locks
+
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _LARGEST_REUSED = 2**31 - 1  # the most that mallopt takes
+_NO_LIMIT, _ZSTANDARD = -1, b"\x28\xb5\x2f\xfd"
 
 
 def tune_process() -> None:
@@ -30,9 +34,16 @@ def tune_process() -> None:
 def _keep_compiled_code() -> None:
     """The user's own JAX variables win."""
     folder = platformdirs.user_cache_path("sgg-jax") / "compiled"
+    is_ours = os.environ.get("JAX_COMPILATION_CACHE_DIR", str(folder)) == str(folder)
+    limit = 2 << 30
+    with suppress(OSError):
+        if is_ours:
+            folder.mkdir(parents=True, exist_ok=True)
+            # JAX locks the folder to keep to a limit.
+            limit = limit if has_file_locks(folder) else _NO_LIMIT
     options = {
         "jax_compilation_cache_dir": str(folder),
-        "jax_compilation_cache_max_size": 2 << 30,
+        "jax_compilation_cache_max_size": limit,
         "jax_persistent_cache_min_compile_time_secs": 0.1,
     }
     for name, value in options.items():
@@ -41,18 +52,32 @@ def _keep_compiled_code() -> None:
             os.environ[name.upper()] = str(value)
             if "jax" in sys.modules:
                 sys.modules["jax"].config.update(name, value)
-    if os.environ["JAX_COMPILATION_CACHE_DIR"] == str(folder):
+    if is_ours and os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"].strip() != str(_NO_LIMIT):
         with suppress(OSError):
-            _drop_cut_off_code(folder)
+            _repair_cache(folder)
 
 
-def _drop_cut_off_code(folder: Path) -> None:
-    """JAX writes an entry in place and then its time. After a kill or a full disk between the
-    two, it would never add to the cache again."""
+def _repair_cache(folder: Path) -> None:
+    """Gives each entry a time of last use, without which JAX adds nothing to a limited cache.
+
+    An entry has none if it was written with no limit, or was cut off by a kill or a full disk.
+    """
     names = {path.name for path in folder.iterdir()}
     for name in names:
-        if name.endswith("-cache") and f"{name.removesuffix('-cache')}-atime" not in names:
-            (folder / name).unlink()
+        entry, last_use = folder / name, folder / f"{name.removesuffix('-cache')}-atime"
+        if name.endswith("-cache") and last_use.name not in names:
+            if _is_cut_off(entry.read_bytes()):
+                entry.unlink()
+            else:
+                last_use.write_bytes(entry.stat().st_mtime_ns.to_bytes(8, "little"))
+
+
+def _is_cut_off(entry: bytes) -> bool:
+    """JAX packs an entry with zlib, or with Zstandard where that is installed."""
+    try:
+        return not (entry.startswith(_ZSTANDARD) or zlib.decompress(entry))
+    except zlib.error:
+        return True
 
 
 def _reuse_freed_memory() -> None:

@@ -67,6 +67,9 @@ SMALL: Changes = {
     "optimizer.warmup_steps": 100,
     "optimizer.schedule": "cosine",
     "validation.every": 500,
+    # Where TDE trades recall for mean recall, its recall is best early in training, and would
+    # choose a poor checkpoint. All models share the rule, so that they can be compared.
+    "validation.effect": "none",
 }
 _SHORT: Changes = {"steps": 3000, "model.pair_dim": 128}
 # These models have small gradients, which a large ε and weight decay would drown.
@@ -89,13 +92,6 @@ SMALL_BY_ENCODER: dict[str, Changes] = {
         "pum.training_samples": 2,  # the same loss in expectation; eight would triple the time
     },
 }
-
-
-def small_fusion(fusion: object) -> Changes:
-    """Where TDE trades recall for mean recall, its recall is best early in training, and would
-    choose a poor checkpoint."""
-    return {"validation.effect": "none"} if fusion in ("sum", "gate") else {}
-
 
 # docs/results.md has the ablation behind this.
 BEST: Changes = {

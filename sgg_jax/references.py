@@ -3,14 +3,13 @@
 A reference is `package.module:function` or `path/to/file.py:function`.
 """
 
-import importlib
+import importlib.util
 import inspect
-import itertools
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from importlib.machinery import all_suffixes
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,28 +47,26 @@ def resolve(reference: str) -> Any:
         raise SggError(f"cannot import {reference!r}: {error}") from None
 
 
-def check_not_brought(reference: str, run: Path) -> None:
-    """A run may come from a stranger, so it must not name code that came with it."""
-    source, folder = reference.rpartition(":")[0], run.resolve()
-    if source.endswith(".py"):
-        # Training records a resolved path. Any other could lead to wherever the run now is.
-        path = Path(source)
-        brought = path != path.resolve() or path.is_relative_to(folder)
-    else:
-        brought = any(file.resolve().is_relative_to(folder) for file in _module_files(source))
-    if brought:
-        raise SggError(
-            f"{run}: its fusion may be code that came with it; if you trust that, pass "
-            f"--fusion {reference}"
-        )
+def source_of(reference: str) -> bytes:
+    """Returns the text of the file that a reference names, or nothing if there is none.
+
+    For a script or a notebook, it is the text of the function alone.
+    """
+    source, _, name = reference.rpartition(":")
+    with suppress(OSError, ImportError, AttributeError, TypeError, ValueError):
+        if source == "__main__":
+            return inspect.getsource(getattr(sys.modules[source], name)).encode()
+        if source.endswith(".py"):
+            return Path(source).read_bytes()
+        if (spec := importlib.util.find_spec(source)) and str(spec.origin).endswith(".py"):
+            return Path(str(spec.origin)).read_bytes()
+    return b""
 
 
-def _module_files(name: str) -> Iterator[Path]:
-    """Every file that importing it could run, its packages' included. Nothing is imported."""
-    parts = name.split(".")
-    for root, depth, suffix in itertools.product(sys.path, range(len(parts)), all_suffixes()):
-        module = Path(root, *parts[: depth + 1])
-        yield from filter(Path.is_file, (Path(f"{module}{suffix}"), module / f"__init__{suffix}"))
+def can_run_as_file(reference: str) -> bool:
+    """Whether a copy of `source_of` works by itself. A part of a package or a script does not."""
+    source = reference.rpartition(":")[0]
+    return source.endswith(".py") or (source != "__main__" and "." not in source)
 
 
 def reference_to(function: str | Callable[..., Any]) -> str:

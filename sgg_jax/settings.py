@@ -111,7 +111,7 @@ class OptimizerSettings(_Section, frozen=True):
     weight_decay: Amount = 1e-4
     clip_norm: PositiveAmount = 5.0
     warmup_steps: Count = 500
-    schedule: Literal["plateau", "cosine", "milestones"] = "plateau"
+    schedule: Literal["plateau", "cosine", "milestones", "constant"] = "plateau"
     milestones: tuple[Positive, ...] = ()
     patience: Positive = 2
     threshold: Amount = 0.1  # in points of the validation metric
@@ -137,6 +137,11 @@ class Effect(_Section, frozen=True):
     kind: EffectKind = "none"
     baseline: Baseline = "average"
     subtract: Subtract = "logits"
+
+    @classmethod
+    def of(cls, settings: "Settings", kind: EffectKind | None = None) -> "Effect":
+        """Returns the config's effect, or another kind with the config's options."""
+        return cls(kind or settings.effect, settings.effect_baseline, settings.effect_subtract)
 
 
 NO_EFFECT = Effect()

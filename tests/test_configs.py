@@ -1,13 +1,12 @@
 """Configs: the shipped ones, users' own, and those that are refused."""
 
 import jax
-import numpy as np
 import pytest
-from helpers import ROOT, SHIPPED, TINY, tiny_config
+from helpers import ROOT, SHIPPED, tiny_config
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config import PRESETS, overridden, settings_from
+from sgg_jax.config import PRESETS, fusion_config, overridden, settings_from
 from sgg_jax.fusion import FUSIONS
 from sgg_jax.models.compatibility import check_settings
 from sgg_jax.settings import Settings, flattened
@@ -97,7 +96,11 @@ def test_the_manual_lists_every_key():
         ("motifs", {"model.count_mixing": 0.1}, "count_mixing = 0.1 would be ignored"),
         ("motifs", {"adjustment.strength": 0.5}, "adjustment.enabled is false"),
         ("best", {"adjustment.strength": 0.5, "adjustment.metric": "mR@50"}, "strength is given"),
-        ("sum:small", {"adjustment.enabled": True}, "chosen under validation.effect = 'none'"),
+        ("dist", {"task": "sgdet", "validation.metric": "A@100"}, "needs the true boxes"),
+        ("dist", {"optimizer.schedule": "milestones"}, "needs optimizer.milestones"),
+        ("transformer", {"steps": 10_000}, r"\[10000\] must lie between .*steps = 10000"),
+        ("transformer", {"optimizer.milestones": "[499]"}, "the end of the warm-up"),
+        ("transformer", {"optimizer.milestones": "[900, 900]"}, "has a step twice"),
         ("dist:tiny", {}, "unknown preset 'tiny'"),
         ("dust", {}, "unknown config 'dust'"),
     ],
@@ -143,25 +146,9 @@ def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device,
     assert after > before + 10
 
 
-def test_a_config_file_can_define_its_own_fusion(store, tmp_path, command):
-    (file := tmp_path / "mine.py").write_text(
-        "from sgg_jax.config import fusion_config\n"
-        "def doubled(c, v, z):\n    return 2 * (c + v + z)\n"
-        "def get_config(preset=None):\n    return fusion_config(doubled, preset)\n"
-    )
-    flags = [
-        f"--config.{key}={value}" for key, value in {**TINY, "data": store, "steps": 1}.items()
-    ]
-    workdir = tmp_path / "run"
-    assert command("train", "--config", f"{file}:small", "--workdir", workdir, *flags)[0] == 0
-
-    own, plain = sgg_jax.load_run(workdir), sgg_jax.load_run(workdir, fusion=FUSIONS["sum"])
-    doubled, single = (
-        np.log(run.scores(own.examples()[0], "none").triple_scores) for run in (own, plain)
-    )
-    np.testing.assert_allclose(np.diff(doubled), 2 * np.diff(single), atol=1e-4)
-
-    moved = file.rename(tmp_path / "moved.py")
-    with pytest.raises(SggError, match=r"mine.py: no such file"):
-        sgg_jax.load_run(workdir)
-    assert sgg_jax.load_run(workdir, fusion=f"{moved}:doubled").step == 1
+@pytest.mark.parametrize("preset", ["small", "demo"])
+def test_the_small_presets_all_choose_their_checkpoint_by_one_rule(preset):
+    configs = [sgg_jax.load_config(f"{name}:{preset}") for name in SHIPPED if name != "freq"]
+    found = map(settings_from, [*configs, fusion_config("sgg_jax.fusion:sum_fusion", preset)])
+    rules = {(s.validation.metric, s.validation.effect or s.effect) for s in found}
+    assert rules == {("R@100", "none")}

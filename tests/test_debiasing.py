@@ -42,6 +42,7 @@ from sgg_jax.models.mlp_head import mixed
 from sgg_jax.settings import ModelSettings
 from sgg_jax.training.mirroring import mirrored
 from sgg_jax.training.objective import supervised
+from sgg_jax.training.sides import NO_MIRROR, Mirrors, find_mirrors, mirror_names
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
 seeds = st.integers(0, 2**32 - 1)
@@ -170,6 +171,7 @@ def test_the_losses_against_plain_numpy(store, name):
 
 
 SIDED = Vocabulary(("cup", "left hand", "right hand", "left foot"), ("left of", "on", "right of"))
+MIRRORS = Mirrors(mirror_names(SIDED.objects), mirror_names(SIDED.predicates))
 
 
 def batch_of(scenes, predicates):
@@ -198,7 +200,7 @@ def test_a_mirrored_batch_is_the_batch_of_the_mirrored_scenes(seed):
     assert_trees_close(jax.device_get(found), batch_of(scenes, targets), atol=1e-5)
 
 
-_mirror = jax.jit(lambda batch, chosen: mirrored(batch, chosen, layout.SPEC, SIDED))
+_mirror = jax.jit(lambda batch, chosen: mirrored(batch, chosen, layout.SPEC, MIRRORS))
 
 
 def test_only_features_that_can_be_mirrored_let_left_and_right_change_places():
@@ -215,7 +217,7 @@ def test_only_features_that_can_be_mirrored_let_left_and_right_change_places():
 
     def mirror(extractor):
         spec = msgspec.structs.replace(layout.SPEC, extractor=extractor)
-        return jax.device_get(mirrored(after_means(plain), np.ones(3, bool), spec, SIDED))
+        return jax.device_get(mirrored(after_means(plain), np.ones(3, bool), spec, MIRRORS))
 
     assert_trees_close(mirror("resnet"), jax.device_get(after_means(expected)))
     found = mirror("faster-rcnn")
@@ -226,12 +228,77 @@ def test_only_features_that_can_be_mirrored_let_left_and_right_change_places():
 
 def test_a_scene_with_a_one_sided_predicate_is_never_mirrored(store):
     examples, batch = first_batch(store, 2)
-    vocabulary = open_store(store).vocabulary  # it has "left of" and no "right of"
+    mirrors = Mirrors(mirror_names(OBJECTS), mirror_names(PREDICATES))  # there is no "right of"
     batch = batch._replace(predicates=batch.predicates.at[0].set(PREDICATES.index("left of") + 1))
-    found = mirrored(batch, np.ones(3, bool), layout.SPEC, vocabulary)
+    found = mirrored(batch, np.ones(3, bool), layout.SPEC, mirrors)
     first, second = (len(example.scene.boxes) for example in examples)
     moved = np.flatnonzero((found.boxes != batch.boxes).any(axis=1))
     assert moved.tolist() == list(range(first, first + second))
+
+
+@pytest.mark.parametrize(
+    ("sides", "expected"),
+    [(("left of", "right of"), [2, 1]), (("links von", "östlich von"), [NO_MIRROR] * 2)],
+)
+def test_the_training_boxes_tell_which_names_have_a_side(sides, expected):
+    random, scenes = np.random.default_rng(0), []
+    for index in range(400):
+        corners = random.uniform(0, 400, (4, 2))
+        boxes = np.hstack([corners, corners + random.uniform(20, 200, (4, 2))])
+        boxes[2] = [0, 0, 639, 479]  # drawn to the borders, and so half a pixel off the middle
+        boxes[3] = boxes[0] + random.uniform(0, 10, 4) * [0, 1, 9, 1] + [0, 0, 9, 0]
+        side = 1 if boxes[0, ::2].sum() < boxes[1, ::2].sum() else 2
+        side = side if random.random() < 0.85 else 3 - side  # annotators make mistakes
+        relations = np.array([[0, side, 1], [1, 3, 0], [3, 4, 0]])
+        scenes.append(Scene(index, 640, 480, boxes, np.array([1, 1, 2, 3]), relations))
+    classes = Vocabulary(("cup", "sky", "Henkel rechts", "unseen"), (*sides, "near", "bündig"))
+    labels, predicates = find_mirrors(scenes, classes)
+    assert predicates.tolist() == [0, *expected, 3, NO_MIRROR]
+    assert labels[2:].tolist() == [2, NO_MIRROR, 4]
+
+
+def test_flips_never_teach_a_side_in_another_language_wrongly(tmp_path):
+    splits = {"train": random_records(160, 0, 2, 2), "val": random_records(40, 1, 2, 2)}
+    for record in (record for records in splits.values() for record in records):
+        first = int(sum(record["boxes"][0][::2]) > sum(record["boxes"][1][::2]))
+        record["relations"] = [[first, "links von", 1 - first], [1 - first, "rechts von", first]]
+    write_dataset(tmp_path, predicates=["links von", "rechts von"], **splits)
+    store = sgg_jax.extract_store(tmp_path, "layout", tmp_path)
+    changes = {"steps": 200, "validation.every": 200, "optimizer.rate_per_image": 3e-3}
+    run = sgg_jax.train(tiny_config(store, changes, "best:small"), tmp_path / "run")
+    assert run.config.sampling.flips and run.evaluate("val").metrics["R@100"] > 94
+
+
+def test_a_strength_is_used_only_under_the_effect_and_fusion_that_it_was_chosen_for(
+    tmp_path, command
+):
+    splits = {"train": random_records(200, 0), "val": random_records(40, 1)}
+    for record in splits["train"][60:]:
+        record["relations"] = [row for row in record["relations"] if row[1] != "above"]
+    store = sgg_jax.extract_store(write_dataset(tmp_path, **splits), "layout", tmp_path)
+    changes = {"adjustment.enabled": True, "model.fusion": "sum"}
+    run = sgg_jax.train(tiny_config(store, changes), tmp_path / "run")
+
+    def best(run, effect):
+        curve = run.adjusted(0).evaluate("val", effect=effect, curve=True).adjustment_curve
+        return max(curve, key=lambda point: point["F@100"])
+
+    # Checkpoints are chosen with no effect, and the strength under the config's own.
+    assert run.adjustment == best(run, "tde")["strength"] != best(run, "none")["strength"]
+    flags = "--workdir", run.path, "--split", "val", "--json", tmp_path / "out.json"
+    assert command("evaluate", *flags, "--effect", "none")[0] == 0
+    found, expected = json.loads((tmp_path / "out.json").read_text()), best(run, "none")
+    assert found.get("adjustment", 0) == expected["strength"]
+    assert found["metrics"]["F@100"] == pytest.approx(expected["F@100"])
+    scene, fixed = splits["val"][0], run.adjusted(expected["strength"])
+    assert run.predict(scene, "none") == fixed.predict(scene, "none")
+    assert sgg_jax.load_run(run.path, "dist").adjustment is None
+
+    store.unlink()
+    moved = sgg_jax.load_run(run.path)
+    assert moved.predict(scene) == run.predict(scene)
+    with pytest.raises(SggError, match="no strength of adjustment for the effect 'none'"):
+        moved.predict(scene, "none")
 
 
 def test_the_recommended_recipe_resumes_bit_for_bit(store, tmp_path, one_cpu, monkeypatch):

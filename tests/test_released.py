@@ -22,11 +22,20 @@ def released(version, tmp_path, monkeypatch):
     return tmp_path
 
 
+MILESTONES = {"optimizer.schedule": "milestones", "optimizer.milestones": (6, 11)}
+
+
 @pytest.mark.parametrize(
-    ("version", "changes"), [(1, {"task": "sgdet"}), (2, {}), (3, {"loss.balance": 0.5})]
+    ("version", "changes"),
+    [
+        (1, {"task": "sgdet"}),
+        (2, {}),
+        (3, {"loss.balance": 0.5}),
+        (4, {"adjustment.enabled": True, "model.fusion": "mine.py:halved", **MILESTONES}),
+    ],
 )
 def test_a_run_predicts_what_it_did_and_trains_on(released, changes, one_device):
-    run = sgg_jax.load_run("run")
+    run = sgg_jax.load_run("run", changes.get("model.fusion"))
     expected = json.loads((released / "expected.json").read_text())
     for example, graph in zip(run.examples(), expected, strict=True):
         found = run.predict(example)
@@ -36,6 +45,7 @@ def test_a_run_predicts_what_it_did_and_trains_on(released, changes, one_device)
     assert run.adjusted(0.5).predict(example) != found
     sgg_jax.train(tiny_config("store.h5", {**changes, "steps": 12}), "run", one_device)
     assert {path.name for path in (released / "run/checkpoints").iterdir()} == {"10", "12"}
+    assert sgg_jax.load_run("run").config.validation == run.config.validation
 
 
 @pytest.mark.parametrize("version", [2])

@@ -173,43 +173,22 @@ def test_changed_parameters_take_effect(run, scene):
             "cannot read variables",
         ),
         (lambda path: edit(path, '"dist"', '"gate"'), "cannot read variables"),
-        (lambda path: edit(path, '"pair_dim": 16', '"pair_dim": 17'), "shape"),
+        (lambda path: edit(path, '"pair_dim": 16', '"pair_dim": 17'), "edited after training"),
+        (lambda path: edit(path, '"cat"', '"cow"', "vocabulary.json"), "edited after training"),
+        (lambda path: (path / "training_scenes.npz").write_text(""), "training_scenes.npz: "),
         (lambda path: edit(path, '"format_version": ', '"format_version": 9'), "upgrade sgg-jax"),
         (lambda path: (path / "statistics.npz").write_text("cut"), "statistics.npz: "),
     ],
 )
 def test_a_damaged_run_is_an_error(run, tmp_path, damage, message):
     damage(shutil.copytree(run.path, tmp_path / "run"))
-    with pytest.raises(SggError, match=message):
+    with pytest.raises(SggError, match=message) as raised:
         sgg_jax.load_run(tmp_path / "run")
+    assert len(str(raised.value)) < 700
 
 
-@pytest.mark.parametrize("source", ["run/mine.py", "{}/run/mine.py", "{}/link/mine.py", "run.mine"])
-def test_code_that_came_with_a_run_is_not_run_unasked(run, tmp_path, monkeypatch, source):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    workdir, reference = shutil.copytree(run.path, tmp_path / "run"), f"{source.format(tmp_path)}:f"
-    (tmp_path / "link").symlink_to(workdir)
-    (workdir / "mine.py").write_text("open('ran', 'w').close()\ndef f(c, v, z):\n    return c + v")
-    edit(workdir, '"dist"', json.dumps(reference))
-    with pytest.raises(SggError, match="code that came with it"):
-        sgg_jax.load_run("run")
-    assert not (tmp_path / "ran").exists()
-    assert sgg_jax.load_run("run", fusion=reference).step and (tmp_path / "ran").exists()
-
-
-def test_a_run_may_share_its_name_with_the_module_of_its_fusion(run, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "gated.py").write_text("def f(c, v, z):\n    return c * v")
-    edit(workdir := shutil.copytree(run.path, tmp_path / "gated"), '"dist"', '"gated:f"')
-    assert sgg_jax.load_run(workdir).config.model.fusion == "gated:f"
-    (workdir / "__init__.py").touch()
-    with pytest.raises(SggError, match="code that came with it"):
-        sgg_jax.load_run(workdir)
-
-
-def edit(path, old, new):
-    (path / "config.json").write_text((path / "config.json").read_text().replace(old, new))
+def edit(path, old, new, name="config.json"):
+    (path / name).write_text((path / name).read_text().replace(old, new))
 
 
 def test_freq_ranks_by_the_counted_probability_and_refuses_an_effect(store, scene, tmp_path):

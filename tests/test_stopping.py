@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zlib
 from collections import namedtuple
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,13 +25,14 @@ from helpers import (
     tiny_config,
     write_dataset,
 )
+from jax._src.lru_cache import LRUCache
 
 import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.sources import open_store
 from sgg_jax.features import layout
-from sgg_jax.outputs import exclusive
+from sgg_jax.locks import exclusive
 from sgg_jax.process import tune_process
 from sgg_jax.runs.curves import logged_curves
 
@@ -78,7 +80,7 @@ def names(folder):
 def last_state(workdir):
     step = workdir / "checkpoints" / str(saved_steps(workdir)[-1])
     trees = [ocp.PyTreeCheckpointer().restore(step / name) for name in ("variables", "optimizer")]
-    return trees, json.loads((step / "progress/metadata").read_text())
+    return trees, json.loads((step / "progress/validated.json").read_text())
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
@@ -342,11 +344,16 @@ def test_results_go_through_a_link_and_into_a_pipe(run, tmp_path):
         assert reader.communicate(timeout=30)[0] == (tmp_path / "file").read_bytes()
 
 
-def test_compiled_code_that_was_cut_off_is_dropped(tmp_path, monkeypatch):
+@pytest.mark.parametrize("limit", ["-1", "1000000"])
+def test_only_compiled_code_that_was_cut_off_is_dropped(tmp_path, monkeypatch, limit):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
-    (folder := tmp_path / "compiled").mkdir()
-    for name in ("whole-cache", "whole-atime", "cut-cache"):
-        (folder / name).touch()
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_MAX_SIZE", limit)
+    # With no limit, JAX writes no time of last use.
+    LRUCache(str(folder := tmp_path / "compiled"), max_size=-1).put("old", zlib.compress(b"code"))
+    (folder / "cut-cache").write_bytes(zlib.compress(b"code")[:-3])
     tune_process()
-    assert names(folder) == ["whole-atime", "whole-cache"]
+    cache = LRUCache(str(folder), max_size=int(limit))
+    cache.put("new", b"more")
+    assert (zlib.decompress(cache.get("old")), cache.get("new")) == (b"code", b"more")
+    assert (cache.get("cut") is None) == (limit != "-1")

@@ -27,9 +27,10 @@ from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import count_statistics
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.models.building import build_model, initial_variables
+from sgg_jax.runs.claiming import claimed
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.settings import OptimizerSettings, Settings
-from sgg_jax.training import loop
+from sgg_jax.training import validation
 from sgg_jax.training.monitor import Monitor
 from sgg_jax.training.objective import supervised
 from sgg_jax.training.optimizer import build_optimizer, rate_schedule
@@ -75,7 +76,7 @@ def test_plateaus_lower_the_rate_then_stop_and_the_best_step_is_kept(
     def scripted(*_, **__):
         return Evaluation({"R@100": next(scores), "mR@100": 0}, {}, 1, 0)
 
-    monkeypatch.setattr(loop, "evaluate_split", scripted)
+    monkeypatch.setattr(validation, "evaluate_split", scripted)
     changes = {
         "steps": 1000,
         "validation.every": 50,
@@ -175,7 +176,7 @@ def test_resuming_another_config_or_store_is_refused_with_the_difference(
 
 def test_a_folder_in_use_or_holding_a_dataset_is_left_alone(run, store, dataset, tmp_path):
     with (
-        RunFolder(tmp_path).claimed(RunFolder(run.path).record(), run.vocabulary),
+        claimed(RunFolder(tmp_path), RunFolder(run.path).record(), run.vocabulary),
         pytest.raises(SggError, match="another process"),
     ):
         sgg_jax.train(tiny_config(store), tmp_path)

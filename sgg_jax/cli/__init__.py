@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sgg_jax.cli import compare, convert, evaluate, extract, import_checkpoint, predict, train
-from sgg_jax.errors import SggError
+from sgg_jax.errors import SggError, explaining_memory
 from sgg_jax.process import tune_process
 from sgg_jax.signals import tidy_termination
 
@@ -44,7 +44,7 @@ def run(command: str, argv: Sequence[str] | None = None, prog: str | None = None
     log.setLevel(logging.INFO)
     tune_process()
     try:
-        with tidy_termination():
+        with tidy_termination(), explaining_memory("Close other programs, or use a larger machine"):
             module.main(parser, sys.argv[1:] if argv is None else argv)
     except (SggError, OSError) as error:
         named = (

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import sgg_jax
 from sgg_jax.cli import flags as shared
+from sgg_jax.result_files import check_outputs, report_files
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
@@ -25,11 +26,17 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--metrics", type=shared.words, metavar="R@50,mR@50", help="the tables' columns")
     add("--vrd", type=int, metavar="K", help="VRD's protocol: K predicates a pair")
     add("--samples", type=int, default=10, metavar="M", help="for oracle recall; default: 10")
+    add("--trust-code", **shared.TRUST_CODE)
     parser.epilog = "Change every config with --config.KEY=VALUE, such as --config.data=STORE."
     flags, changes = shared.parse_with_config(parser, argv)
     options = "seeds", "data", "split", "effects", "adjust", "metrics", "vrd", "samples"
+    check_outputs(report_files(flags.out))
     comparison = sgg_jax.compare(
-        flags.models, flags.out, changes=changes, **{key: getattr(flags, key) for key in options}
+        flags.models,
+        flags.out,
+        changes=changes,
+        trust_code=bool(flags.trust_code),
+        **{key: getattr(flags, key) for key in options},
     )
 
     from sgg_jax.report.comparison_tables import as_text

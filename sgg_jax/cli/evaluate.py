@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import sgg_jax
-from sgg_jax.cli.flags import ADJUSTMENT, seeds
-from sgg_jax.outputs import check_outputs, write_json
+from sgg_jax.cli.flags import ADJUSTMENT, TRUST_CODE, seeds
+from sgg_jax.outputs import write_json
+from sgg_jax.result_files import check_outputs
 from sgg_jax.settings import Baseline, EffectKind, Subtract, Task
 
 if TYPE_CHECKING:
@@ -36,7 +37,11 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         add("--effect-subtract", choices=get_args(Subtract), help="what the effect subtracts"),
         add("--adjustment", **ADJUSTMENT),
         add("--curve", action="store_const", const=True, help="also score every such strength"),
-        add("--fusion", help="another fusion, or where your own has moved to"),
+        add("--fusion", help="another fusion in place of the run's own"),
+        add("--trust-code", **TRUST_CODE),
+        add(
+            "--unfinished", action="store_const", const=True, help="score a run that stopped early"
+        ),
         add("--batch-size", type=int, help="images at a time, over all devices"),
         add("--seeds", type=seeds, metavar="0,1,2", help="one prediction each; adds oracle recall"),
         add("--save-predictions", metavar="FILE", help="also write a predictions file"),
@@ -59,14 +64,18 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     if flags.batch_size is not None and flags.batch_size < 1:
         parser.error("--batch-size must be at least 1")
     check_outputs(
-        (flags.json, flags.save_predictions, flags.save_uncertainty),
+        [
+            (flags.json, "scores"),
+            (flags.save_predictions, "predictions"),
+            (flags.save_uncertainty, "uncertainty"),
+        ],
         (flags.predictions, flags.annotations, flags.vocabulary, flags.zero_shot),
     )
     _report(*(_score_run(flags) if is_run else _score_file(flags)), flags)
 
 
 def _score_run(flags: Namespace) -> _Scored:
-    run = sgg_jax.load_run(flags.workdir, flags.fusion)
+    run = sgg_jax.load_run(flags.workdir, flags.fusion, trust_code=bool(flags.trust_code))
     effect = run.effect(flags.effect, flags.effect_baseline, flags.effect_subtract)
     if flags.adjustment is not None:
         run = run.adjusted(flags.adjustment, effect, flags.data)
@@ -83,13 +92,17 @@ def _score_run(flags: Namespace) -> _Scored:
         curve=bool(flags.curve),
         save_predictions=flags.save_predictions,
         save_uncertainty=flags.save_uncertainty,
+        unfinished=bool(flags.unfinished),
     )
+    strength = run.strength(effect, flags.data)
     return evaluation, {
         "task": run.config.task,
         "split": split,
         "effect": effect.kind,
-        **({"adjustment": run.adjustment} if run.adjustment else {}),
+        **({"fusion": flags.fusion} if flags.fusion else {}),
+        **({"adjustment": strength} if strength else {}),
         "step": run.step,
+        **({"unfinished_at": run.stopped_at} if run.stopped_at else {}),
     }
 
 

@@ -24,6 +24,11 @@ ADJUSTMENT: dict[str, Any] = {
     "metavar": "auto|off|STRENGTH",
     "help": "logit adjustment; auto chooses it on validation data; default: the config's",
 }
+TRUST_CODE: dict[str, Any] = {
+    "action": "store_const",
+    "const": True,
+    "help": "run the code of a run that someone else trained",
+}
 
 
 def parse_with_config(

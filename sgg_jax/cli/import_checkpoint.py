@@ -10,7 +10,7 @@ from sgg_jax.settings import Precision, Task
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="such as model_final.pth")
+    add("checkpoint", metavar="CHECKPOINT", help="such as model_0028000.pth")
     add("--workdir", required=True, metavar="RUN", help="the run folder to write")
     add("--task", required=True, choices=get_args(Task), type=str.lower, help="as it was trained")
     add("--vocabulary", required=True, metavar="FILE", help="such as VG-SGG-dicts.json")

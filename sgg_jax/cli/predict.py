@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import get_args
 
 import sgg_jax
-from sgg_jax.cli.flags import ADJUSTMENT, seeds
-from sgg_jax.outputs import check_outputs
+from sgg_jax.cli.flags import ADJUSTMENT, TRUST_CODE, seeds
+from sgg_jax.result_files import check_outputs
 from sgg_jax.settings import EffectKind
 
 
@@ -21,7 +21,8 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--max-detections", type=int, metavar="N", help="default: 80")
     add("--effect", choices=get_args(EffectKind), type=str.lower, help="default: the config's")
     add("--adjustment", **ADJUSTMENT)
-    add("--fusion", help="another fusion, or where your own has moved to")
+    add("--fusion", help="another fusion in place of the run's own")
+    add("--trust-code", **TRUST_CODE)
     add("--seeds", type=seeds, default=[0], metavar="0,1,2", help="with PUM, one reading each")
     add("--top-k", type=int, default=100, metavar="K", help="triples a photo; default: 100")
     add("--draw", type=int, default=10, metavar="K", help="triples a picture; 0 for no pictures")
@@ -30,14 +31,14 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     if flags.draw < 0:
         parser.error("--draw cannot be negative")
     file = flags.out / "graphs.jsonl"
-    check_outputs([file], [flags.boxes])
+    check_outputs([(file, None)], [flags.boxes])
     from sgg_jax.report.graph_files import check_no_results, write_graphs
 
     if not flags.overwrite:
         check_no_results(file, pictures=flags.draw > 0)
 
     options = "boxes", "detector", "max_detections", "effect", "seeds", "top_k"
-    run = sgg_jax.load_run(flags.run, flags.fusion)
+    run = sgg_jax.load_run(flags.run, flags.fusion, trust_code=bool(flags.trust_code))
     if flags.adjustment is not None:
         run = run.adjusted(flags.adjustment, flags.effect)
     graphs = sgg_jax.predict_photos(

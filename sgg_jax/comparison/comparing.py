@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,10 @@ from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import KS, Evaluation, metric_names
 from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.models.compatibility import check_effect
+from sgg_jax.models.fusions import is_users_own, same_probe
+from sgg_jax.runs.code import check_trusted
+from sgg_jax.runs.folder import RunFolder
+from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.run import Run
 from sgg_jax.settings import Effect, Settings, checked
@@ -43,11 +47,13 @@ def compare(
     metrics: Sequence[str] | None = None,
     vrd: int | None = None,
     samples: int = 10,
+    trust_code: bool = False,
 ) -> Comparison:
     """Each model is a finished run's folder, or `CONFIG[:PRESET][+KEY=VALUE...]`.
 
     Configs get the `changes`, and are trained under each of `seeds`. Runs and scores are kept in
     `out`, where the same call goes on from them. All are scored on `data`, or on their own stores.
+    `trust_code` is as for `load_run`.
     """
     folder = Path(out).expanduser()
     chosen = None if seeds is None else checked_seeds(seeds)
@@ -58,14 +64,14 @@ def compare(
     shown = _checked_metrics(metrics, protocol)
     effects_of = [_effects(entry, effects) for entry in entries]
     scenes = _shared_split(entries, test, adjust)
+    _check_finished_runs(entries, scenes, test, trust_code)
 
     rows: list[Row] = []
     features: dict[str, None] = {}
     for entry, kinds in zip(entries, effects_of, strict=True):
         variants: dict[tuple[str, bool], list[tuple[float, Evaluation]]] = {}
-        for path, config in entry.runs.items():
-            _log.info("%s: %s", entry.name, path)
-            run = load_run(path) if config is None else train(config, path)
+        for run in _runs(entry, trust_code):
+            entry.settings = run.config
             if not features:
                 counts = _training_counts(run, scenes)
             features[str(run.features)] = None
@@ -73,9 +79,10 @@ def compare(
                 for is_adjusted, variant in _variants(run, kind, test, adjust).items():
                     evaluation = scored(variant, kind, test, folder / "scores")
                     variants.setdefault((kind, is_adjusted), []).append(
-                        (variant.adjustment, evaluation)
+                        (variant.strength(), evaluation)
                     )
         rows += [_row(entry, *key, found, protocol, counts) for key, found in variants.items()]
+    _warn_of_other_rules(entries)
     published = published_beside([(row.settings, row.effect) for row in rows], scenes, protocol)
     return Comparison(
         rows,
@@ -88,6 +95,45 @@ def compare(
         scenes.vocabulary.predicates,
         counts,
     )
+
+
+def _runs(entry: Entry, trust_code: bool) -> Iterator[Run]:
+    """Trains or loads each seed's run."""
+    probes = []
+    for path, config in entry.runs.items():
+        _log.info("%s: %s", entry.name, path)
+        run = load_run(path, trust_code=trust_code) if config is None else train(config, path)
+        probes.append(RunFolder(path).record().fusion_probe)
+        if not same_probe(probes[0], probes[-1]):
+            raise SggError(f"{path}: its fusion was edited after the first seed of {entry.name}")
+        yield run
+
+
+def _check_finished_runs(
+    entries: Sequence[Entry], scenes: Split, test: Test, trust_code: bool
+) -> None:
+    """Finds, before anything trains, a run that may not be loaded or has seen the test scenes."""
+    for path in (path for entry in entries for path, config in entry.runs.items() if not config):
+        folder = RunFolder(path)
+        record = folder.record()
+        if is_users_own(record.config.model):
+            check_trusted(record.config.model.fusion, folder.fusion_copy, trust_code)
+        with located(f"the {test.split} split"):
+            TrainingScenes.of(folder, record).check_held_out(scenes, own_store=test.data is None)
+
+
+def _warn_of_other_rules(entries: Sequence[Entry]) -> None:
+    """Models that were given different rules are compared, but not silently."""
+    rules: dict[str, list[str]] = {}
+    for entry in entries:
+        settings = entry.settings
+        if settings.model.head != "frequency":
+            effect = settings.validation.effect or settings.effect
+            rule = f"{settings.validation.metric} with the effect {effect!r}"
+            rules.setdefault(rule, []).append(entry.name)
+    if len(rules) > 1:
+        listed = "; ".join(f"{', '.join(names)} by {rule}" for rule, names in rules.items())
+        _log.warning("the checkpoints were chosen by different rules: %s", listed)
 
 
 def _checked_metrics(metrics: Sequence[str] | None, protocol: Protocol) -> list[str]:
@@ -148,11 +194,11 @@ def _training_counts(run: Run, scenes: Split) -> np.ndarray:
 
 def _variants(run: Run, effect: str, test: Test, adjust: bool) -> dict[bool, Run]:
     """The run without adjustment, and with it where it or the caller asks."""
-    variants, own = {False: run.adjusted(0)}, run.config.adjustment
-    if own.enabled and (own.strength is not None or effect == run.config.effect):
-        variants[True] = run
-    elif own.enabled or adjust:
-        variants[True] = run.adjusted("auto", effect, test.data)
+    variants = {False: run.adjusted(0)}
+    if run.config.adjustment.enabled:
+        variants[True] = run.adjusted(run.strength(effect, test.data))
+    elif adjust:
+        variants[True] = run.adjusted(run.adjusted("auto", effect, test.data).strength(effect))
     return variants
 
 

@@ -13,9 +13,9 @@ from ml_collections import ConfigDict
 from sgg_jax.config import load_config, overridden, run_name, settings_from
 from sgg_jax.errors import SggError, located
 from sgg_jax.models.compatibility import check_settings, ignored_settings
-from sgg_jax.runs.folder import IMPORTED, RunFolder
+from sgg_jax.models.fusions import same_probe
+from sgg_jax.runs.folder import IMPORTED, RunFolder, RunRecord
 from sgg_jax.settings import Settings, flattened
-from sgg_jax.training.progress import is_finished
 
 _BEFORE_A_CHANGE = re.compile(r"\+(?=[A-Za-z_][\w.]*=)")
 DEFAULT_SEEDS = 0, 1, 2
@@ -41,20 +41,19 @@ def plan_entries(
     finished: dict[object, list[tuple[Path, Settings]]] = {}
     names = dict.fromkeys(map(str, models))
     records = {m: RunFolder(Path(m).expanduser()).record() for m in names if _names_a_run(m)}
-    # A run of formats 1 to 3 does not describe its features, and joins one that does.
-    described = {r.store_fingerprint: r.trained_on for r in records.values() if r.trained_on}
     for model in names:
         path = Path(model).expanduser()
         if model not in records:
             entries.append(_to_train(model, folder, seeds or DEFAULT_SEEDS, changes))
             continue
         record = records[model]
-        if not is_finished(path):
+        if RunFolder(path).progress().stopped_at(record.config):
             raise SggError(f"{path}: is unfinished; repeat its train.py command to finish it")
-        shared = msgspec.structs.replace(record.config, seed=0, data="", photos=None)
         # Imported checkpoints share their settings, but are not seeds of one another.
-        data = path.resolve() if record.store_fingerprint == IMPORTED else record.store_fingerprint
-        kind = shared, data, str(record.trained_on or described.get(record.store_fingerprint))
+        imported = record.store_fingerprint == IMPORTED
+        kind = (
+            path.resolve() if imported else next(m for m in records if _alike(records[m], record))
+        )
         if kind not in finished:
             entries.append(Entry("", record.config))
         finished.setdefault(kind, []).append((path, record.config))
@@ -65,6 +64,21 @@ def plan_entries(
         raise SggError(f"{unused} would be ignored: every model is a finished run")
     _check_distinct(entries)
     return entries
+
+
+def _alike(first: RunRecord, second: RunRecord) -> bool:
+    """Whether two runs differ only in their seeds."""
+    configs = [
+        msgspec.structs.replace(r.config, seed=0, data="", photos=None) for r in (first, second)
+    ]
+    # Runs of earlier formats say less about their features, or nothing.
+    a, b = flattened(first.trained_on), flattened(second.trained_on)
+    return (
+        configs[0] == configs[1]
+        and first.store_fingerprint == second.store_fingerprint
+        and all(a[key] == b[key] for key in a.keys() & b.keys())
+        and same_probe(first.fusion_probe, second.fusion_probe)
+    )
 
 
 def _names_a_run(model: str) -> bool:

@@ -11,11 +11,12 @@ import jax
 import msgspec
 import numpy as np
 
+from sgg_jax.errors import SggError
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.outcomes import Outcomes
-from sgg_jax.files import DAMAGED_ARCHIVE
-from sgg_jax.fusion import FUSIONS
-from sgg_jax.outputs import written_whole
+from sgg_jax.files import read_arrays
+from sgg_jax.models.building import fusion_probe
+from sgg_jax.outputs import write_arrays
 from sgg_jax.runs.run import Run
 
 
@@ -31,11 +32,10 @@ class Test(NamedTuple):
 def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
     """With the outcomes, and unless the run is adjusted, with the curve of every strength."""
     path = folder / f"{_digest(run, effect, test)}.npz"
-    # A user's own fusion may have been edited since.
-    if run.config.model.fusion in FUSIONS:
-        with suppress(OSError, *DAMAGED_ARCHIVE), np.load(path, allow_pickle=False) as arrays:
-            evaluation = msgspec.json.decode(arrays["evaluation"].tobytes(), type=Evaluation)
-            return replace(evaluation, outcomes=Outcomes(*(arrays[k] for k in Outcomes._fields)))
+    with suppress(FileNotFoundError, SggError):  # a damaged file is computed again
+        arrays = read_arrays(path, ["evaluation", *Outcomes._fields])
+        evaluation = msgspec.json.decode(arrays["evaluation"].tobytes(), type=Evaluation)
+        return replace(evaluation, outcomes=Outcomes(*(arrays[k] for k in Outcomes._fields)))
     evaluation = run.evaluate(
         test.split,
         data=test.data,
@@ -47,8 +47,7 @@ def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
     )
     assert evaluation.outcomes is not None
     summary = np.frombuffer(msgspec.json.encode(replace(evaluation, outcomes=None)), np.uint8)
-    with written_whole(path) as scratch:
-        np.savez_compressed(scratch, evaluation=summary, **evaluation.outcomes._asdict())
+    write_arrays(path, {"evaluation": summary, **evaluation.outcomes._asdict()})
     return evaluation
 
 
@@ -56,7 +55,7 @@ def _digest(run: Run, effect: str, test: Test) -> str:
     """Of everything that a result depends on."""
     with run.store(test.data) as store:
         about = version("sgg-jax"), store.identity(), test[1:], effect, run.adjustment, run.config
-    digest = hashlib.sha256(msgspec.json.encode(about))
+    digest = hashlib.sha256(msgspec.json.encode([about, fusion_probe(run.model)]))
     for array in jax.tree.leaves(run.variables):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:24]

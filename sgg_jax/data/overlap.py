@@ -49,15 +49,16 @@ def check_unseen(scenes: Iterable[Scene], vocabulary: Vocabulary, seen: Hashes, 
     if len(found := np.flatnonzero(is_seen(hashed.scenes) | (boxes > 1))):
         names = ", ".join(repr(hashed.ids[index]) for index in found[:5].tolist())
         raise SggError(
-            f"{len(found):,} of its scenes are also in {where}, so its scores would be too high. "
-            f"Keep each scene in one split. The first have the ids {names}"
+            f"{len(found):,} of its scenes are also among {where}, so its scores would be too "
+            f"high. Keep each scene in one split. The first have the ids {names}"
         )
 
 
 def _hashed(scenes: Iterable[Scene], vocabulary: Vocabulary) -> _Hashed:
     kept = [scene for scene in scenes if len(scene.relations)]
     if not kept:
-        return _Hashed([], *np.empty((2, 0), np.uint64), np.empty(0, int))
+        none = np.empty(0, np.uint64)
+        return _Hashed([], none, none, np.empty(0, int))
     counts, related = [len(s.boxes) for s in kept], [len(s.relations) for s in kept]
     starts, owners = offsets(counts)[:-1], np.arange(len(kept)).repeat(counts)
     sizes = np.array([(s.width, s.height) * 2 for s in kept], np.float32)[owners]

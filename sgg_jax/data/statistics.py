@@ -11,8 +11,8 @@ from sgg_jax import boxes
 from sgg_jax.data.scenes import Scene, ordered_pairs
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.files import DAMAGED_ARCHIVE
-from sgg_jax.outputs import written_whole
+from sgg_jax.files import read_arrays
+from sgg_jax.outputs import write_arrays
 
 MAX_TABLE_ENTRIES = 1 << 30
 
@@ -41,19 +41,15 @@ class Statistics:
         return counts / counts.sum(axis=-1, keepdims=True)
 
     def save(self, path: Path) -> None:
-        with written_whole(path) as scratch:
-            np.savez_compressed(scratch, **vars(self))
+        write_arrays(path, vars(self))
 
     @classmethod
     def load(cls, path: Path) -> "Statistics":
-        try:
-            with np.load(path, allow_pickle=False) as arrays:
-                counts = arrays["counts"]
-                # Runs of formats 1 and 2 counted only the relations in the table.
-                totals = arrays.get("predicate_counts", counts.sum(axis=(0, 1))[1:])
-                return cls(counts, arrays["seen_triples"], arrays["cooccurrence"], totals)
-        except DAMAGED_ARCHIVE:
-            raise SggError(f"{path}: damaged or cut off") from None
+        arrays = read_arrays(path, ["counts", "seen_triples", "cooccurrence"])
+        counts = arrays["counts"]
+        # Runs of formats 1 and 2 counted only the relations in the table.
+        totals = arrays.get("predicate_counts", counts.sum(axis=(0, 1))[1:])
+        return cls(counts, arrays["seen_triples"], arrays["cooccurrence"], totals)
 
 
 def class_triples(

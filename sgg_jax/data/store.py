@@ -146,7 +146,7 @@ class Split:
         for index in range(0, len(self), len(self) // _SUMMED_SCENES + 1):
             for key, rows in self._features.items():
                 kind = "unions" if key == "union" else "features"
-                checksums[kind] = zlib.crc32(rows[index], checksums[kind])
+                checksums[kind] = zlib.crc32(rows[index].tobytes(), checksums[kind])
         return {
             "scenes": len(self),
             "boxes": int(self.object_counts.sum()),

@@ -18,7 +18,7 @@ CHECKSUMS = "checksums"  # the group that has, for every other array, a checksum
 
 
 def checksum(rows: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(rows))
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(rows).data)
 
 
 def open_hdf5(source: Path | IO[bytes]) -> h5py.File:

@@ -29,7 +29,8 @@ from sgg_jax.data.store import DETECTIONS, FORMAT_VERSION, PROGRESS
 from sgg_jax.data.store_arrays import CHECKSUMS, checksum
 from sgg_jax.data.store_layout import Contents, create, plan_of, seal
 from sgg_jax.errors import SggError
-from sgg_jax.outputs import check_room, exclusive, readable_size, replace_durably, writing_to
+from sgg_jax.locks import exclusive
+from sgg_jax.outputs import check_room, readable_size, replace_durably, writing_to
 from sgg_jax.signals import deferred_signals
 
 _log = logging.getLogger(__name__)

@@ -98,7 +98,8 @@ def _check_splits(dataset: Dataset, name: str | Path) -> None:
         trained = scene_hashes(dataset.splits.get("train", ()), dataset.vocabulary)
         for split in (split for split in dataset.splits if split != "train"):
             with located(f"{name}, {split} split"):
-                check_unseen(dataset.splits[split], dataset.vocabulary, trained, "the train split")
+                scenes, where = dataset.splits[split], "those of the train split"
+                check_unseen(scenes, dataset.vocabulary, trained, where)
 
 
 def _room(

@@ -56,7 +56,14 @@ class Weights(NamedTuple):
     @classmethod
     def from_bytes(cls, data: bytes) -> "Weights":
         tensors = read_safetensors(data)
-        return cls(msgspec.json.decode(tensors.pop(_ABOUT).tobytes(), type=About), tensors)
+        try:
+            about = msgspec.json.decode(tensors.pop(_ABOUT).tobytes(), type=About)
+        except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
+            raise SggError("damaged: it does not say what network it holds") from None
+        weights = cls.of(about.kind, tensors, about.precision, about.classes)
+        if weights.about != about:
+            raise SggError("damaged: its weights do not match their checksum")
+        return weights
 
 
 def read_safetensors(data: bytes) -> dict[str, np.ndarray]:

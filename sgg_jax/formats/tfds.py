@@ -4,11 +4,12 @@ Importing this module registers `visual_genome` and `vrd`.
 """
 
 import shutil
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
-from zipfile import ZipFile
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import tensorflow_datasets as tfds
@@ -19,7 +20,6 @@ from sgg_jax.data.photos import PhotoFile, Photos
 from sgg_jax.data.scenes import Scene
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.files import DAMAGED_ARCHIVE
 from sgg_jax.formats.conversion import READERS, checked_scenes
 from sgg_jax.formats.source import Source
 
@@ -68,7 +68,7 @@ class _SceneGraphs(ShardBasedBuilder, skip_registration=True):  # type: ignore[c
             try:
                 with ZipFile(path) as archive:  # TFDS's own way needs TensorFlow
                     archive.extractall(unpacked)
-            except DAMAGED_ARCHIVE as error:
+            except (BadZipFile, EOFError, zlib.error) as error:
                 raise SggError(f"{path}: cut off, or not a zip file ({error})") from None
         annotations = READERS[self.FORMAT](Source(unpacked))
         self.info.metadata.update(vars(annotations.vocabulary))

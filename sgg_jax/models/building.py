@@ -19,7 +19,7 @@ from sgg_jax.errors import SggError
 from sgg_jax.models.causal import CausalModel
 from sgg_jax.models.encoders.registry import ENCODERS
 from sgg_jax.models.frequency import FrequencyModel
-from sgg_jax.models.fusions import bind_fusion
+from sgg_jax.models.fusions import bind_fusion, is_users_own
 from sgg_jax.models.mlp_head import MlpHead
 from sgg_jax.models.plain import PlainModel
 from sgg_jax.models.weights import RULES, Sources, WordVectors
@@ -40,6 +40,14 @@ def build_model(settings: Settings, vocabulary: Vocabulary) -> nn.Module:
     head = MlpHead if model.head == "mlp" else encoder.own_head
     assert head is not None
     return PlainModel(encoder, settings.pum, head(*sizes))
+
+
+def fusion_probe(model: nn.Module) -> tuple[float, ...]:
+    """Returns `BoundFusion.probe` if the model has a user's own fusion, and otherwise nothing."""
+    if not (isinstance(model, CausalModel) and is_users_own(model.settings)):
+        return ()
+    merges = model.fusion.inputs == 2
+    return model.fusion.probe(model.settings.merge_dim if merges else model.encoder.predicates)
 
 
 def with_label_embeddings(settings: Settings, spec: FeatureSpec) -> Settings:

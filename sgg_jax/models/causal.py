@@ -20,9 +20,9 @@ from sgg_jax.models.classifier import (
 from sgg_jax.models.frequency import FrequencyTable
 from sgg_jax.models.fusions import BoundFusion
 from sgg_jax.models.geometry import pair_geometry
-from sgg_jax.models.interface import INTERNALS, ObjectContext, Outputs
+from sgg_jax.models.interface import INTERNALS, Encoded, ObjectContext, Outputs
 from sgg_jax.models.layers import Dense, RunningAverage
-from sgg_jax.settings import NO_EFFECT, Effect, ModelSettings
+from sgg_jax.settings import Effect, ModelSettings
 
 # The projections of a pair's context feature: C, then G for a gate or Wx for a two-input fusion.
 Terms = Float[Array, "pairs _"]
@@ -62,14 +62,9 @@ class CausalModel(RelationModel):
             self.merge_visual = dense(settings.merge_dim, rule="uniform")
             self.merge_logits = dense(predicates)
 
-    def __call__(
-        self,
-        batch: Batch,
-        train: bool = False,
-        effect: Effect = NO_EFFECT,
-        seeds: Seeds | None = None,
+    def classify_pairs(
+        self, encoded: Encoded, batch: Batch, train: bool, effect: Effect, seeds: Seeds | None
     ) -> Outputs:
-        encoded = self.encoder(batch, train, effect)
         objects, geometry = encoded.factual, pair_geometry(batch)
         if train:
             self.geometry_input.update([geometry], batch.pair_mask)

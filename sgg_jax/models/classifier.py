@@ -1,6 +1,7 @@
 """What every learned model ends with: the predicate classifier, deterministic or behind PUM."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,10 +11,11 @@ from jaxtyping import Array, Bool, Float, UInt32
 from sgg_jax import devices, pum
 from sgg_jax.data.batch import Batch
 from sgg_jax.losses import Targets, cross_entropy
+from sgg_jax.models import blocks
 from sgg_jax.models.interface import INTERNALS, Encoded, Encoder, Outputs
 from sgg_jax.models.layers import Dense
 from sgg_jax.models.rows import pair_keys
-from sgg_jax.settings import PAPER_ENTROPY_FLOOR, ModelSettings, PumSettings
+from sgg_jax.settings import NO_EFFECT, PAPER_ENTROPY_FLOOR, Effect, ModelSettings, PumSettings
 
 Logits = Float[Array, "pairs predicates"]
 Seeds = UInt32[Array, " seeds"]
@@ -92,6 +94,31 @@ class RelationModel(nn.Module):
 
     def setup(self) -> None:
         self.distribution = _Distribution(self.settings.precision)
+
+    def __call__(
+        self,
+        batch: Batch,
+        train: bool = False,
+        effect: Effect = NO_EFFECT,
+        seeds: Seeds | None = None,
+    ) -> Outputs:
+        encoded, width = self.encoder(batch, train, effect), self.numbers_per_pair()
+        whole = train or self.is_mutable_collection(INTERNALS)
+        if whole or len(batch.pair_mask) * width <= blocks.MOST_NUMBERS:
+            return self.classify_pairs(encoded, batch, train, effect, seeds)
+        model, variables = self.unbind()
+
+        def classify(encoded: Encoded, block: Batch) -> Any:
+            arguments = encoded, block, False, effect, seeds
+            return model.apply(variables, *arguments, method="classify_pairs")
+
+        return blocks.in_blocks(classify, encoded, batch, max(blocks.BLOCK_NUMBERS // width, 1))
+
+    def classify_pairs(
+        self, encoded: Encoded, batch: Batch, train: bool, effect: Effect, seeds: Seeds | None
+    ) -> Outputs:
+        """Runs everything after the encoder. Outside training, no pair depends on another."""
+        raise NotImplementedError
 
     @nn.nowrap
     def classify(

@@ -32,6 +32,7 @@ _READ_BY_SCHEDULE = {
     "plateau": {"patience", "threshold", "decay", "max_decays"},
     "milestones": {"milestones", "decay"},
     "cosine": set[str](),
+    "constant": set[str](),
 }
 
 
@@ -40,14 +41,28 @@ def check_settings(settings: Settings) -> None:
     for key, reason in ignored_settings(settings):
         if values[key] != defaults[key]:
             raise SggError(f"{key} = {values[key]!r} would be ignored: {reason}")
-    if settings.adjustment.is_chosen() and settings.validation.effect not in (
-        None,
-        settings.effect,
-    ):
+    if settings.task == "sgdet" and settings.validation.metric.startswith("A@"):
         raise SggError(
-            f"the adjustment would be chosen under validation.effect = "
-            f"{settings.validation.effect!r} and used under effect = {settings.effect!r}; "
-            "make them equal"
+            f"validation.metric = {settings.validation.metric!r} needs the true boxes, which SGDet "
+            "does not have"
+        )
+    if settings.optimizer.schedule == "milestones":
+        _check_milestones(settings)
+
+
+def _check_milestones(settings: Settings) -> None:
+    milestones, warmup = list(settings.optimizer.milestones), settings.optimizer.warmup_steps
+    if not milestones:
+        raise SggError(
+            "the milestones schedule needs optimizer.milestones; for a rate that never falls, set "
+            "optimizer.schedule to 'constant'"
+        )
+    if len(set(milestones)) < len(milestones):
+        raise SggError(f"optimizer.milestones = {milestones} has a step twice")
+    if min(milestones) < warmup or max(milestones) >= settings.steps:
+        raise SggError(
+            f"optimizer.milestones = {milestones} must lie between the end of the warm-up "
+            f"(optimizer.warmup_steps = {warmup}) and the last step (steps = {settings.steps})"
         )
 
 

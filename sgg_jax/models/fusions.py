@@ -2,11 +2,13 @@
 
 import inspect
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sgg_jax import references
 from sgg_jax.errors import SggError
@@ -15,6 +17,7 @@ from sgg_jax.settings import ModelSettings
 
 # Keyword arguments that a two-input fusion may take, and the settings that supply them.
 _OPTIONS = {"factor": "merge_factor", "blocks": "merge_blocks"}
+_PROBED_SCALES, _PROBED_ROWS = (0.1, 1, 10, 100), 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,44 @@ class BoundFusion:
         """Whether its logits stay small however sure the branches are, as a sigmoid's do."""
         corners = jnp.array(list(itertools.product((-1e3, 1e3), repeat=self.inputs)))
         return self.inputs > 2 and bool(jnp.abs(self.function(*corners.T[:, None])).max() <= 3)
+
+    def probe(self, width: int) -> tuple[float, ...]:
+        """Sums its outputs and gradients on fixed inputs, to tell later whether it has changed.
+
+        Unlike a hash of its source, this ignores comments and notices a change in what it imports.
+        The result has a sum of signed terms and a sum of their sizes, in turn.
+        """
+
+        # Sines stand in for random numbers, which a new NumPy or JAX could draw differently.
+        def waves(*shape: int) -> np.ndarray:
+            return np.sin(np.arange(1, np.prod(shape) + 1) ** 1.5).reshape(shape).astype(np.float32)
+
+        scales = np.array(_PROBED_SCALES, np.float32).repeat(_PROBED_ROWS)[:, None]
+
+        def results(*inputs: jax.Array) -> list[jax.Array]:
+            outputs, backward = jax.vjp(self.function, *inputs)
+            return [outputs, *backward(jnp.asarray(waves(*outputs.shape), outputs.dtype))]
+
+        with jax.default_matmul_precision("highest"):
+            found = jax.jit(results)(*scales * waves(self.inputs, len(scales), width))
+        sums = []
+        for array in found:
+            rows = np.nan_to_num(np.asarray(array, np.float32)).reshape(len(_PROBED_SCALES), -1)
+            terms = rows.astype(np.float64) * (2 + waves(*rows.shape))
+            sums.append(np.c_[terms.mean(axis=1), np.abs(terms).mean(axis=1)])
+        return tuple(float(f"{value:.7g}") for value in np.ravel(sums))
+
+
+def same_probe(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether two results of `BoundFusion.probe` differ by no more than devices' rounding."""
+    if len(first) != len(second) or len(first) % 2:
+        return False
+    a, b = np.reshape(first, (-1, 2)), np.reshape(second, (-1, 2))
+    return bool((np.abs(a - b) <= 1e-4 * a[:, 1:] + 1e-6).all())
+
+
+def is_users_own(settings: ModelSettings) -> bool:
+    return settings.head == "causal" and settings.fusion not in FUSIONS
 
 
 def bind_fusion(settings: ModelSettings) -> BoundFusion:

@@ -4,9 +4,9 @@ import flax.linen as nn
 
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.classifier import RelationModel, Seeds, without_effect
-from sgg_jax.models.interface import Outputs, PairHead
+from sgg_jax.models.interface import Encoded, Outputs, PairHead
 from sgg_jax.models.layers import Dense
-from sgg_jax.settings import NO_EFFECT, Effect
+from sgg_jax.settings import Effect
 
 
 class PlainModel(RelationModel):
@@ -27,14 +27,9 @@ class PlainModel(RelationModel):
             self.head.predicates, self.settings.precision, self.head.classifier_rule
         )
 
-    def __call__(
-        self,
-        batch: Batch,
-        train: bool = False,
-        effect: Effect = NO_EFFECT,
-        seeds: Seeds | None = None,
+    def classify_pairs(
+        self, encoded: Encoded, batch: Batch, train: bool, effect: Effect, seeds: Seeds | None
     ) -> Outputs:
-        encoded = self.encoder(batch, train, effect)
         features, offset, finish = self.head(encoded, batch, train)
         decide = without_effect(lambda logits: finish(logits + offset))
         return self.classify(encoded, [features], [self.logits], decide, batch, train, seeds)[0]

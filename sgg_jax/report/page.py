@@ -17,6 +17,7 @@ from sgg_jax.outputs import written_whole
 from sgg_jax.report import comparison_figures as figures
 from sgg_jax.report import run_figures
 from sgg_jax.report.comparison_tables import Table, as_csv, as_latex, as_markdown, subject, tables
+from sgg_jax.result_files import check_outputs, report_files
 from sgg_jax.runs.curves import logged_curves
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.run import Run, SceneInput
@@ -41,6 +42,7 @@ _Section = tuple[str, str, list[Figure]]  # a title, an explanation and figures
 
 def write_report(comparison: Comparison, out: str | Path) -> Path:
     """Writes comparison.html, .md, .tex and .csv in `out`, and returns the first's path."""
+    check_outputs(report_files(out))
     formats = {"md": as_markdown, "tex": as_latex, "csv": as_csv, "html": as_html}
     for suffix, render in formats.items():
         with written_whole(path := Path(out, f"comparison.{suffix}").expanduser()) as scratch:
@@ -144,7 +146,7 @@ def _on_a_scene(
     drawn = []
     models = {row.model: row.runs[0] for row in comparison.rows if wanted(row.settings)}
     for name, path in list(models.items())[:_MOST_PER_SECTION]:
-        run = load_run(path)
+        run = load_run(path, trust_code=True)  # the comparison has already run its code
         with run.store(comparison.data) as store:
             counts = store[comparison.split].object_counts
         index = int(np.where(counts > 1, np.abs(counts - _TYPICAL_BOXES), np.inf).argmin())

@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
 
-from sgg_jax.errors import SggError
+from sgg_jax.errors import SggError, shortened
+from sgg_jax.files import converted, read_json
 from sgg_jax.outputs import check_room
-from sgg_jax.runs.checksums import verify, write_checksums
+from sgg_jax.runs.checksums import add_file, has_file, verify, write_checksums
+from sgg_jax.runs.progress import Progress
 
 _METADATA_BYTES = 1 << 20
+_VALIDATED = "progress/validated.json"
 
 
 class _KeepListed(ocp.checkpoint_managers.PreservationPolicy):
@@ -38,8 +42,9 @@ def _plain_path(folder: Path) -> Iterator[Path]:
 
 
 def _cause(error: Exception) -> str:
-    """Without the pages of settings and source lines that TensorStore appends."""
-    return re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
+    """Returns the message without the settings, source lines and arrays that Orbax appends."""
+    cause = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
+    return shortened(cause, 400)
 
 
 class Checkpoints:
@@ -67,42 +72,45 @@ class Checkpoints:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """A save's failure shows at the next call that waits for it."""
         try:
             yield
         except (SggError, OSError, ValueError) as error:  # TensorStore raises the last
             raise SggError(
                 f"cannot save step {self._saving[0]} in {self._folder} ({_cause(error)}). Earlier "
-                "checkpoints are kept, and the same command goes on from them"
+                "checkpoints are kept. Run the same command to resume"
             ) from error
 
     def latest_step(self) -> int | None:
         return self._manager.latest_step()
 
-    def save(self, step: int, progress: dict[str, Any], **trees: Any) -> None:
-        """The writing goes on in the background, so give trees that no step will donate."""
-        self.wait()
-        self._saving = step, progress["best_step"]
-        self._keep.steps = set(self._saving)
-        if (previous := self.latest_step()) is not None:
-            self._keep.steps |= {previous, self.progress(previous)["best_step"]}
+    def save(self, progress: Progress, **trees: Any) -> None:
+        """Saves the step of `progress`, and returns once it is on the disk."""
+        step = progress.step
+        self._saving = step, progress.best_step
+        self._keep.steps = {*self._saving, self.latest_step() or 0}
+        state = msgspec.to_builtins(progress)
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        arguments = ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items)
+        arguments = ocp.args.Composite(progress=ocp.args.JsonSave(state), **items)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees)) + _METADATA_BYTES
         with self._writing():
             # Orbax would find out later, and log hundreds of tracebacks.
             check_room(self._folder / str(step), size)
             self._manager.save(step, args=arguments, force=True)
-
-    def wait(self) -> None:
-        with self._writing():
             self._manager.wait_until_finished()
 
-    def progress(self, step: int) -> dict[str, Any]:
-        return self._restore(step, "progress", ocp.args.JsonRestore())
+    def save_validation(self, progress: Progress) -> None:
+        """Replaces the progress of a saved step by that after its validation."""
+        add_file(self._folder / str(progress.step), _VALIDATED, progress, progress.best_step)
 
-    def newest_progress(self) -> dict[str, Any]:
-        return self.progress(self.latest_step() or 0)
+    def newest_progress(self) -> Progress:
+        step = self.latest_step() or 0
+        saved, place = (
+            self._restore(step, "progress", ocp.args.JsonRestore()),
+            self._folder / str(step),
+        )
+        if has_file(place, _VALIDATED):
+            return read_json(place / _VALIDATED, Progress)
+        return converted(saved, Progress, str(place))
 
     def tree(self, step: int, name: str, like: Any) -> Any:
         """Restores NumPy arrays with the structure and shapes of `like`, or fails."""
@@ -119,7 +127,6 @@ class Checkpoints:
         return restored
 
     def _restore(self, step: int, name: str, arguments: Any) -> Any:
-        self.wait()
         try:
             verify(self._folder / str(step), name)
             return self._manager.restore(step, args=ocp.args.Composite(**{name: arguments}))[name]

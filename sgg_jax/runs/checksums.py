@@ -38,6 +38,17 @@ def write_checksums(checkpoint: Path, best_step: int) -> None:
     write_json(checkpoint / _FILE, _Sums(best_step, sums))
 
 
+def add_file(checkpoint: Path, name: str, value: object, best_step: int) -> None:
+    """Adds a JSON file to a saved checkpoint. It counts only once the checksums list it."""
+    sums = read_json(checkpoint / _FILE, _Sums).crc32
+    write_json(checkpoint / name, value)
+    write_json(checkpoint / _FILE, _Sums(best_step, sums | {name: _crc32(checkpoint / name)}))
+
+
+def has_file(checkpoint: Path, name: str) -> bool:
+    return (checkpoint / _FILE).exists() and name in read_json(checkpoint / _FILE, _Sums).crc32
+
+
 def verify(checkpoint: Path, item: str = "") -> int:
     """Checks one item or all, and returns the step that was best when they were saved."""
     if not checkpoint.is_dir():

@@ -9,13 +9,14 @@ from typing import Any
 
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import scalar
 
 from sgg_jax.outputs import writing_to
 from sgg_jax.runs.folder import RunFolder
 
 # A record is its length, a checksum, the event and another checksum.
-_HEADER, _FOOTER = struct.Struct("<QI"), 4
+_HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 
 
 class CurveWriter:
@@ -57,10 +58,11 @@ def logged_curves(workdir: Path) -> dict[str, dict[int, float]]:
 
 
 def _events(data: bytes) -> Iterator[Event]:
-    """A killed run's last record may be cut off."""
+    """Yields the records up to the first that is damaged, or that a kill cut off."""
     start = _HEADER.size
     while start <= len(data):
         end = start + _HEADER.unpack_from(data, start - _HEADER.size)[0]
-        if end <= len(data):
-            yield Event.FromString(data[start:end])
-        start = end + _FOOTER + _HEADER.size
+        if data[end : end + _FOOTER.size] != _FOOTER.pack(masked_crc32c(data[start:end])):
+            return
+        yield Event.FromString(data[start:end])
+        start = end + _FOOTER.size + _HEADER.size

@@ -1,23 +1,28 @@
 """What a run folder says about its model, apart from the checkpoints."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from sgg_jax.data.overlap import Hashes
 from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.features.loading import RUN_FILE
-from sgg_jax.files import read_json
-from sgg_jax.outputs import exclusive, write_json, written_whole
+from sgg_jax.files import read_arrays, read_json
+from sgg_jax.outputs import write_arrays, write_json, written_whole
+from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.checksums import saved_steps
+from sgg_jax.runs.progress import Progress
 from sgg_jax.settings import Settings, flattened
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 IMPORTED = "imported"  # in place of the fingerprint of a store
+# These say where things are, or no longer matter, so a user may edit them.
+_EDITABLE = "config.data", "config.photos", "config.model.fusion", "config.seed"
 
 
 class _Versioned(msgspec.Struct, frozen=True):
@@ -30,35 +35,89 @@ class RunRecord(_Versioned, frozen=True):
     store_fingerprint: str
     # `Split.summary` of the splits that training reads. Formats 1 to 3 have none.
     trained_on: dict[str, dict[str, int | str]] = {}
+    # Formats 1 to 4 have none of the rest.
+    fusion_probe: tuple[float, ...] = ()  # `BoundFusion.probe` of a user's own fusion
+    begun_before_format_5: bool = True
+    checksums: dict[str, int] = {}
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(msgspec.json.encode(value, order="sorted"))
+
+
+def _settings_checksum(stored: dict[str, Any]) -> int:
+    """Reads the record as plain JSON, so that a later release's new settings change nothing."""
+    values = flattened({part: stored[part] for part in ("config", "features")})
+    return _checksum({key: value for key, value in values.items() if key not in _EDITABLE})
+
+
+def _vocabulary_checksum(vocabulary: Vocabulary) -> int:
+    return _checksum([vocabulary.objects, vocabulary.predicates])
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints, self.tensorboard = path / "checkpoints", path / "tensorboard"
-        self._record, self._vocabulary = path / "config.json", path / FILE_NAME
-        self._statistics = path / "statistics.npz"
+        self.record_file, self.fusion_copy = path / "config.json", path / "trained_fusion.py"
+        self._vocabulary, self._statistics = path / FILE_NAME, path / "statistics.npz"
+        self._scenes = path / "training_scenes.npz"
+
+    def contents(self) -> list[Path]:
+        """Returns those of a run's files, other than its record, that exist."""
+        files = self._vocabulary, self._statistics, self._scenes, self.fusion_copy
+        return [path for path in (*files, self.path / RUN_FILE, self.checkpoints) if path.exists()]
 
     def record(self) -> RunRecord:
-        if not self._record.exists():
+        file = self.record_file
+        if not file.exists():
             cause = "has no config.json" if self.path.is_dir() else "is not a folder"
             raise SggError(f"{self.path}: {cause}, so it is not a run")
-        version = read_json(self._record, _Versioned).format_version
+        version = read_json(file, _Versioned).format_version
         if version > FORMAT_VERSION:
             raise SggError(
                 f"{self.path}: run format {version} is newer than this release reads "
                 f"({FORMAT_VERSION}); upgrade sgg-jax"
             )
-        return read_json(self._record, RunRecord)
+        record = read_json(file, RunRecord)
+        if (version > 4 or record.checksums) and record.checksums.get(
+            "settings"
+        ) != _settings_checksum(read_json(file, dict[str, Any])):
+            raise SggError(
+                f"{file}: is damaged, or was edited after training. Restore it; only `data` and "
+                "`photos` may change"
+            )
+        return record
+
+    def save_record(self, record: RunRecord, vocabulary: Vocabulary) -> None:
+        stored = msgspec.to_builtins(record)
+        sums = {"settings": _settings_checksum(stored), FILE_NAME: _vocabulary_checksum(vocabulary)}
+        write_json(self.record_file, stored | {"checksums": sums})
 
     def has_checkpoint(self) -> bool:
         return bool(saved_steps(self.checkpoints))
 
-    def vocabulary(self) -> Vocabulary:
-        return read_vocabulary(self._vocabulary)
+    def progress(self) -> Progress:
+        """Returns the progress as of the newest checkpoint."""
+        if not self.has_checkpoint():
+            raise SggError(f"{self.path}: has no checkpoint; train it first")
+        with Checkpoints(self.checkpoints, read_only=True) as checkpoints:
+            return checkpoints.newest_progress()
+
+    def vocabulary(self, record: RunRecord) -> Vocabulary:
+        found = read_vocabulary(self._vocabulary)
+        if record.checksums and record.checksums.get(FILE_NAME) != _vocabulary_checksum(found):
+            raise SggError(f"{self._vocabulary}: is damaged, or was edited after training")
+        return found
 
     def statistics(self) -> Statistics:
         return Statistics.load(self._statistics)
+
+    def scene_hashes(self) -> Hashes:
+        return read_arrays(self._scenes, ["hashes"])["hashes"]
+
+    def save_scene_hashes(self, hashes: Hashes) -> None:
+        write_arrays(self._scenes, {"hashes": hashes}, compressed=False)
 
     def save_classes(self, vocabulary: Vocabulary, statistics: Statistics) -> None:
         write_json(self._vocabulary, vocabulary)
@@ -67,36 +126,3 @@ class RunFolder:
     def save_extractor(self, weights: bytes) -> None:
         with written_whole(self.path / RUN_FILE) as scratch:
             scratch.write_bytes(weights)
-
-    @contextmanager
-    def claimed(self, record: RunRecord, vocabulary: Vocabulary) -> Iterator[None]:
-        """Holds the folder for training: a new run, or the same run again."""
-        with exclusive(self.path / ".lock", f"{self.path}: another process is training this run"):
-            if self._record.exists():
-                self._check_same_run(self.record(), record, vocabulary)
-            elif taken := [
-                p for p in (self._vocabulary, self._statistics, self.checkpoints) if p.exists()
-            ]:
-                raise SggError(f"{self.path}: holds {taken[0].name} but no run; use another folder")
-            write_json(self._record, record)
-            yield
-
-    def _check_same_run(self, stored: RunRecord, record: RunRecord, vocabulary: Vocabulary) -> None:
-        # With no checkpoint there is nothing to lose, as after a run that failed at its start.
-        if not self.has_checkpoint():
-            return
-        old, new = (flattened(msgspec.to_builtins(r)) for r in (stored, record))
-        # The store is known by its contents. A cosine and a second stage depend on `steps`.
-        fixed = record.config.optimizer.schedule == "cosine" or record.config.reinforcement.steps
-        free = ("format_version", "config.data", "config.photos", *["config.steps"] * (not fixed))
-        free += ("trained_on",) * (not stored.trained_on)
-        changes = [
-            "the store holds other data" if key == "store_fingerprint"
-            else f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
-            for key in old | new
-            if old.get(key) != new.get(key) and not key.startswith(free)
-        ]  # fmt: skip
-        if changes := [*changes, *self.vocabulary().changes_in(vocabulary)]:
-            raise SggError(
-                f"{self.path}: cannot resume, as {'; '.join(changes)}. Use another --workdir"
-            )

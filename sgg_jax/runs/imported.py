@@ -13,8 +13,10 @@ from sgg_jax.features.weights import Weights, read_checkpoint
 from sgg_jax.models.compatibility import check_settings
 from sgg_jax.models.importing.predictor import import_predictor
 from sgg_jax.runs.checkpoints import Checkpoints
+from sgg_jax.runs.claiming import claimed
 from sgg_jax.runs.folder import FORMAT_VERSION, IMPORTED, RunFolder, RunRecord
 from sgg_jax.runs.loading import load_run
+from sgg_jax.runs.progress import Progress
 from sgg_jax.runs.run import Run
 from sgg_jax.settings import Precision, Task
 
@@ -53,9 +55,11 @@ def import_checkpoint(
         network = checked_network(Weights.of("relation-heads", rest, precision, classes.objects))
     effect = "tde" if imported.settings.model.head == "causal" else "none"
     settings = msgspec.structs.replace(imported.settings, effect=effect)
-    with folder.claimed(RunRecord(FORMAT_VERSION, settings, network.spec, IMPORTED), classes):
+    record = RunRecord(FORMAT_VERSION, settings, network.spec, IMPORTED)
+    with claimed(folder, record, classes):
+        folder.save_record(record, classes)
         folder.save_classes(classes, count_statistics([], classes))
         folder.save_extractor(network.weights.to_bytes())
         with Checkpoints(folder.checkpoints) as checkpoints:
-            checkpoints.save(0, {"best_step": 0}, variables=imported.variables)
+            checkpoints.save(Progress(), variables=imported.variables)
     return load_run(folder.path)

@@ -14,7 +14,7 @@ from sgg_jax.data.photo_files import find_photos, photo_ids
 from sgg_jax.data.photos import read_photo
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Scene, pair_rows
-from sgg_jax.errors import SggError, located
+from sgg_jax.errors import SggError, located, shortened
 from sgg_jax.evaluation.readings import Reading
 from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.features.extractors import View
@@ -23,7 +23,7 @@ from sgg_jax.runs.run import Run
 from sgg_jax.settings import Effect
 
 _log = logging.getLogger(__name__)
-_FAILURES_SHOWN, _FAILURE_LENGTH = 10, 600
+_FAILURES_SHOWN, _FAILURE_LENGTH = 5, 360
 
 
 def predict_photos(
@@ -50,7 +50,9 @@ def predict_photos(
     if len(chosen) > 1 and not run.config.pum.enabled:
         raise SggError("several seeds would be ignored: without PUM, a photo has one reading")
     check_top_k(top_k)
-    run.predictor(effect)  # refuses a wrong effect before a detector is loaded
+    # These refuse a wrong effect before a detector is loaded.
+    run.predictor(effect)
+    run.strength(effect)
     paths, faults = find_photos([photos] if isinstance(photos, str | Path) else photos)
     if not paths:
         raise _failure(faults or ["no photo was given"])
@@ -128,8 +130,7 @@ class _Failures:
         self._latest = None
 
     def _add(self, message: str) -> None:
-        if len(message) > _FAILURE_LENGTH:
-            message = f"{message[: _FAILURE_LENGTH // 2]}…{message[-_FAILURE_LENGTH // 2 :]}"
+        message = shortened(message, _FAILURE_LENGTH)
         _log.warning("%s", message)
         self.messages.append(message)
 

@@ -20,7 +20,7 @@ from sgg_jax.data.store import Store
 from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.devices import Devices
-from sgg_jax.errors import SggError, located
+from sgg_jax.errors import SggError, explaining_memory, located
 from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
@@ -36,7 +36,8 @@ from sgg_jax.features.loading import run_network
 from sgg_jax.models.building import Variables
 from sgg_jax.models.compatibility import check_effect
 from sgg_jax.models.layers import AVERAGES
-from sgg_jax.outputs import check_outputs
+from sgg_jax.result_files import check_outputs
+from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.records import graph_record
 from sgg_jax.settings import AdjustmentSettings, Effect, Settings, checked
 
@@ -56,8 +57,13 @@ class Run:
     model: nn.Module = field(repr=False)
     params: dict[str, Any] = field(repr=False)
     averages: dict[str, Any] = field(repr=False)
-    adjustment: float = 0.0  # the strength of logit adjustment in every prediction
+    training_scenes: TrainingScenes = field(repr=False)
+    adjustment: float | None = 0.0  # the strength of logit adjustment; None until it is chosen
+    # The effect that validation chose the strength for. None if it was given, for every effect.
+    chosen_under: Effect | None = field(default=None, repr=False)
+    stopped_at: int | None = None  # the newest step of a run that is unfinished
     _predictors: dict[Effect, Predictor] = field(default_factory=dict, init=False, repr=False)
+    _strengths: dict[object, float] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def variables(self) -> Variables:
@@ -101,17 +107,42 @@ class Run:
         "auto" chooses it under `effect`, on the validation split of `data` if that has one, and
         otherwise of the store trained on.
         """
-        if strength == "auto":
-            if data is not None:
-                with self.store(data) as store:
-                    data = data if "val" in store.splits else None
-            curve = self.evaluate("val", data=data, effect=effect, curve=True).adjustment_curve
-            strength = best_point(curve or (), self.config.adjustment.metric)["strength"]
         run = copy.copy(self)
+        run.chosen_under = self._effect(effect) if strength == "auto" else None
+        if strength == "auto":
+            strength = self._best_strength(self._effect(effect), data)
         with located("the adjustment"):
             run.adjustment = checked({"strength": strength}, AdjustmentSettings).strength or 0.0
         self._training_counts(needed=run.adjustment > 0)
         return run
+
+    def strength(self, effect: str | Effect | None = None, data: str | Path | None = None) -> float:
+        """Returns the strength of logit adjustment that predictions under `effect` get.
+
+        A strength that validation chose holds only for its own effect and fusion. For any other,
+        one is chosen as `adjusted` does.
+        """
+        effect = self._effect(effect)
+        if self.adjustment is not None and self.chosen_under in (None, effect):
+            return self.adjustment
+        if (effect, data) not in self._strengths:
+            try:
+                self._strengths[effect, data] = self._best_strength(effect, data)
+            except SggError as error:
+                raise SggError(
+                    f"{self.path}: has no strength of adjustment for the effect {effect.kind!r} "
+                    "with this fusion. Give --adjustment off or a strength, since none can be "
+                    f"chosen now ({error})"
+                ) from None
+        return self._strengths[effect, data]
+
+    def _best_strength(self, effect: Effect, data: str | Path | None) -> float:
+        if data is not None:
+            with self.store(data) as store:
+                data = data if "val" in store.splits else None
+        plain = self.adjusted(0)
+        scored = plain.evaluate("val", data=data, effect=effect, curve=True, unfinished=True)
+        return best_point(scored.adjustment_curve or (), self.config.adjustment.metric)["strength"]
 
     def examples(
         self, split: str = "test", data: str | Path | None = None, photos: str | Path | None = None
@@ -171,24 +202,37 @@ class Run:
         outcomes: bool = False,
         save_predictions: str | Path | None = None,
         save_uncertainty: str | Path | None = None,
+        unfinished: bool = False,
     ) -> Evaluation:
         """Scores a split of the store trained on, or of another with the same kind of features.
 
         Triples that the run's training split lacks are zero-shot, unless a list is given.
         `curve` adds recalls at every strength of adjustment, and `outcomes` each relation's ranks.
+        A run that stopped early is scored only with `unfinished`.
         """
+        if self.stopped_at and not unfinished:
+            raise SggError(
+                f"{self.path}: is unfinished, at step {self.stopped_at:,}. Run its training "
+                "command to resume it, or pass --unfinished to score it as it is"
+            )
         predictor = self.predictor(effect)
         chosen = None if seeds is None else checked_seeds(seeds)
         if save_predictions is not None and len(chosen or ()) > 1:
             raise SggError("a predictions file holds one prediction an image; give one seed")
-        check_outputs([save_predictions, save_uncertainty], [zero_shot])
+        check_outputs(
+            [(save_predictions, "predictions"), (save_uncertainty, "uncertainty")], [zero_shot]
+        )
         with self.store(data) as store:
             scenes = store[split]
+            with located(f"{store.name}, {split} split"):
+                self.training_scenes.check_held_out(scenes, own_store=data is None)
+            strength = self.strength(effect, data)
             examples = with_every_union(store, scenes, self._photos(data, photos))
             unseen = self._zero_shot(store.vocabulary, zero_shot)
             with (
                 saving_predictions(save_predictions, save_uncertainty) as files,
                 located(f"{store.name}, {split} split"),
+                explaining_memory("Lower --batch-size, or give fewer --seeds"),
             ):
                 return evaluate_split(
                     predictor,
@@ -202,7 +246,7 @@ class Run:
                     batch_size=batch_size,
                     seeds=chosen,
                     training_counts=self._training_counts(needed=curve),
-                    adjustment=self.adjustment,
+                    adjustment=strength,
                     curve=curve,
                     outcomes=outcomes,
                     files=files,
@@ -219,7 +263,7 @@ class Run:
     ) -> Iterator[tuple[Scene, list[Reading]]]:
         """Each example's scene, and a reading for each seed."""
         predictor = self.predictor(effect)
-        weights = predictor.adjustment_weights(self._training_counts(), self.adjustment)
+        weights = predictor.adjustment_weights(self._training_counts(), self.strength(effect))
 
         def final(reading: Reading, scene: Scene) -> Reading:
             if self.config.task != "sgdet" and len(scene.scores):
@@ -240,8 +284,11 @@ class Run:
             )
         return self.statistics.predicate_counts
 
+    def _effect(self, effect: str | Effect | None) -> Effect:
+        return effect if isinstance(effect, Effect) else self.effect(effect)
+
     def predictor(self, effect: str | Effect | None) -> Predictor:
-        effect = effect if isinstance(effect, Effect) else self.effect(effect)
+        effect = self._effect(effect)
         if effect not in self._predictors:
             check_effect(self.config, effect)
             self._predictors[effect] = Predictor(self.model, self.features, effect, Devices())

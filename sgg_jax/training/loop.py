@@ -4,7 +4,7 @@ import logging
 import signal
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import flax.linen as nn
@@ -13,45 +13,50 @@ import msgspec
 import numpy as np
 from ml_collections import ConfigDict
 
+from sgg_jax import references
 from sgg_jax.config import settings_from
-from sgg_jax.data.scenes import Examples
+from sgg_jax.data.overlap import Hashes, check_unseen, scene_hashes
 from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import check_table_size, count_statistics
 from sgg_jax.data.store import Split, Store
 from sgg_jax.devices import Devices
-from sgg_jax.errors import SggError, located
-from sgg_jax.evaluation.curve import best_point
-from sgg_jax.evaluation.inference import Predictor
-from sgg_jax.evaluation.splits import evaluate_split
-from sgg_jax.features.completion import with_every_union
+from sgg_jax.errors import SggError, explaining_memory, located
 from sgg_jax.formats.named import lasting_name
 from sgg_jax.models.building import (
     Variables,
     build_model,
+    fusion_probe,
     initial_variables,
     variable_shapes,
     with_label_embeddings,
     with_word_vectors,
 )
 from sgg_jax.models.compatibility import check_features, check_settings
+from sgg_jax.models.fusions import is_users_own
 from sgg_jax.models.weights import WordVectors
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.checksums import set_aside_damaged
+from sgg_jax.runs.claiming import claimed, continuing
+from sgg_jax.runs.code import keep_code
 from sgg_jax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
 from sgg_jax.runs.loading import load_run
+from sgg_jax.runs.progress import Plateau, Progress
 from sgg_jax.runs.run import Run
-from sgg_jax.settings import Effect, Settings
+from sgg_jax.settings import Settings
 from sgg_jax.signals import deferred_signals
 from sgg_jax.training import reinforcement
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.monitor import Monitor
 from sgg_jax.training.objective import supervised
-from sgg_jax.training.optimizer import Plateau
-from sgg_jax.training.progress import Progress
 from sgg_jax.training.step import TrainState, build_step, initial_state
+from sgg_jax.training.validation import Validator
 
 _log = logging.getLogger(__name__)
 _ASK_EVERY = 20
+_LESS_MEMORY = (
+    "Saved steps are kept, and resume with more memory or devices. For a new run, lower "
+    "batch_size, sampling.max_pairs or the model's widths"
+)
 
 
 def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = None) -> Run:
@@ -61,34 +66,48 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
     folder = RunFolder(Path(workdir).expanduser())
     with open_store(settings.data, settings.task == "sgdet") as store:
         splits = {name: store[name] for name in ("train", *{"val"}.intersection(store.splits))}
+        hashes = scene_hashes(splits["train"].scenes(), store.vocabulary)
         with located(store.name):
-            _check_data(settings, splits["train"], _validation(splits))
+            _check_data(settings, splits["train"], _validation(splits), hashes)
         photos = settings.photos and lasting_name(settings.photos)
         settings = msgspec.structs.replace(settings, data=store.name, photos=photos)
         settings, word_vectors = with_word_vectors(
             with_label_embeddings(settings, store.spec), store.vocabulary
         )
+        source = references.source_of(settings.model.fusion)
         model = build_model(settings, store.vocabulary)
         summaries = {name: split.summary() for name, split in splits.items()}
-        record = RunRecord(FORMAT_VERSION, settings, store.spec, store.fingerprint, summaries)
+        about = store.spec, store.fingerprint, summaries, fusion_probe(model)
+        record = continuing(
+            folder, RunRecord(FORMAT_VERSION, settings, *about, begun_before_format_5=False)
+        )
         devices = devices or Devices()
-        with nullcontext() if devices.process else folder.claimed(record, store.vocabulary):
+        with nullcontext() if devices.process else claimed(folder, record, store.vocabulary):
             if not devices.process:
                 set_aside_damaged(folder.checkpoints)
-            devices.summed(np.zeros(1))  # the others wait until the first has the folder
+                folder.save_record(record, store.vocabulary)
+                folder.save_scene_hashes(hashes)
+                if is_users_own(settings.model):
+                    keep_code(settings.model.fusion, source, folder.fusion_copy)
+            devices.wait_for_all()
             with deferred_signals() as signals, Checkpoints(folder.checkpoints) as checkpoints:
-                trainer = _Trainer(settings, model, store, splits, folder, checkpoints, devices)
-                trainer.run(word_vectors, signals)
-    # The fusion is named, since the caller's own config may keep it anywhere.
-    return load_run(folder.path, settings.model.fusion if settings.model.head == "causal" else None)
+                trainer = _Trainer(
+                    record.config, model, store, splits, folder, checkpoints, devices
+                )
+                with explaining_memory(_LESS_MEMORY):
+                    trainer.run(word_vectors, signals)
+            devices.wait_for_all()
+    return load_run(folder.path, trust_code=True)
 
 
 def _validation(splits: Mapping[str, Split]) -> Split | None:
-    """One with no relation is as good as none."""
+    """Returns the validation split, or None if it has no relations."""
     return splits["val"] if "val" in splits and splits["val"].relation_counts.any() else None
 
 
-def _check_data(settings: Settings, training: Split, validation: Split | None) -> None:
+def _check_data(
+    settings: Settings, training: Split, validation: Split | None, trained: Hashes
+) -> None:
     check_features(settings, training.spec)
     check_table_size(training.vocabulary)
     if not training.relation_counts.any():
@@ -98,6 +117,10 @@ def _check_data(settings: Settings, training: Split, validation: Split | None) -
             "has no validation relations to choose the adjustment on; add a val split, or set "
             "adjustment.strength"
         )
+    if validation is not None:
+        with located("val split"):
+            where = "those of the train split"
+            check_unseen(validation.scenes(), validation.vocabulary, trained, where)
 
 
 class _Trainer:
@@ -115,10 +138,12 @@ class _Trainer:
         self._folder, self._checkpoints, self._devices = folder, checkpoints, devices
         self._progress = Progress()
         self._training, self._validation = splits["train"], _validation(splits)
-        self._examples: Examples | None = None
-        kind = settings.validation.effect or settings.effect
-        effect = Effect(kind, settings.effect_baseline, settings.effect_subtract)
-        self._predictor = Predictor(model, store.spec, effect, devices.local())
+
+    @cached_property
+    def _validator(self) -> Validator:
+        assert self._validation is not None
+        splits = self._training, self._validation
+        return Validator(self._settings, self._model, self._store, *splits, self._devices)
 
     def run(self, word_vectors: WordVectors | None, signals: list[int]) -> None:
         latest = self._checkpoints.latest_step()
@@ -126,12 +151,11 @@ class _Trainer:
             if latest is None:
                 variables = self._first_variables(None)
                 if self._settings.adjustment.is_chosen():
-                    self._examples = self._validation_examples()
-                    self._validate(variables)
+                    self._validator.validate(variables, self._progress)
                 self._save(variables=variables)
             return
         if latest is not None:
-            self._progress = msgspec.convert(self._checkpoints.progress(latest), Progress)
+            self._progress = self._checkpoints.newest_progress()
             if self._progress.finished(self._settings):
                 _log.info("%s already finished at step %d", self._folder.path, latest)
                 return
@@ -146,14 +170,13 @@ class _Trainer:
         if self._validation is None:
             _log.warning("no validation relations: plateaus go unseen and the last step is kept")
         else:
-            self._examples = self._validation_examples()
+            _ = self._validator  # finds missing photos before the first step
         if not self._progress.stage_finished(self._settings):
             self._loop(state, signals)
         if not self._progress.finished(self._settings) and not self._told_to_stop(signals):
             self._loop(self._begin_reinforcement(state), signals)
-        if not self._progress.finished(self._settings):
-            self._checkpoints.wait()
-            _log.info("saved step %d; the same command resumes from it", self._progress.step)
+        if step := self._progress.stopped_at(self._settings):
+            _log.info("saved step %d; run the same command to resume", step)
 
     def _begin_reinforcement(self, like: TrainState) -> TrainState:
         progress = self._progress
@@ -203,25 +226,25 @@ class _Trainer:
             Monitor(self._folder.tensorboard, progress.step, last, check_inputs, silent) as monitor,
             closing(batches.after(steps_done)) as upcoming,
         ):
-            for batch in upcoming:
-                state, scalars = step(state, batch)
-                progress.step += 1
-                monitor.add(progress.step, scalars)
-                due = progress.step % settings.validation.every == 0
-                due |= progress.stage_finished(self._settings)
-                # Processes must stop at the same step, and asking them all is too slow for each.
-                asked = due or self._devices.processes == 1 or progress.step % _ASK_EVERY == 0
-                stopping = asked and self._told_to_stop(signals)
-                if not due and not stopping:
-                    continue
-                monitor.catch_up()
-                if due:
+            while not progress.stage_finished(self._settings) and not self._told_to_stop(signals):
+                if progress.validation_due:
                     self._validate(state.variables, monitor)
                     state = state._replace(rate_scale=self._devices.replicate(self._rate_scale()))
+                    continue
+                for batch in upcoming:
+                    state, scalars = step(state, batch)
+                    progress.step += 1
+                    monitor.add(progress.step, scalars)
+                    due = progress.step % settings.validation.every == 0 or progress.step == last
+                    # Processes must stop at the same step, and asking them at each is too slow.
+                    asked = self._devices.processes == 1 or progress.step % _ASK_EVERY == 0
+                    if due or (asked and self._told_to_stop(signals)):
+                        break
+                monitor.catch_up()
                 monitor.flush()
+                # Saving comes first, so that a validation that fails loses no step.
+                progress.validation_due = due and self._validation is not None
                 self._save(variables=state.variables, optimizer=state.optimizer)
-                if progress.stage_finished(self._settings) or self._told_to_stop(signals):
-                    break
 
     def _told_to_stop(self, signals: list[int]) -> bool:
         """If one process was, the others take the signal as their own."""
@@ -230,54 +253,14 @@ class _Trainer:
             signals.append(signal.SIGTERM)
         return told
 
-    def _validation_examples(self) -> Examples:
-        assert self._validation is not None
-        photos, devices = self._settings.photos, self._devices.local()
-        return with_every_union(self._store, self._validation, photos, devices, keep=True)
-
-    def _validate(self, variables: Variables, monitor: Monitor | None = None) -> None:
-        if self._validation is None:
-            return
-        settings, progress = self._progress.stage(self._settings)[0], self._progress
-        adjusting = settings.adjustment.is_chosen()
-        with located(f"training stopped: validation at step {progress.step}"):
-            evaluation = evaluate_split(
-                self._predictor,
-                variables,
-                self._validation,
-                task=settings.task,
-                model_vocabulary=self._store.vocabulary,
-                examples=self._examples,
-                among=self._devices,
-                training_counts=self._training.predicate_counts() if adjusting else None,
-                curve=adjusting,
-            )
-        metrics = evaluation.metrics
-        if monitor:
-            monitor.write(progress.step, "val", metrics)
-        score = metrics[settings.validation.metric]
-        if progress.best_score is None or score > progress.best_score:
-            progress.best_step, progress.best_score = progress.step, score
-            if curve := evaluation.adjustment_curve:
-                progress.best_adjustment = best_point(curve, settings.adjustment.metric)["strength"]
-        decays = progress.plateau.decays
-        # A last check off the grid must not count, or a run given more steps would differ.
-        if (
-            settings.optimizer.schedule == "plateau"
-            and progress.step % settings.validation.every == 0
-        ):
-            progress.plateau = progress.plateau.after(score, settings.optimizer)
-        shown = dict.fromkeys([settings.validation.metric, "R@100", "mR@100"])
-        _log.info(
-            "step %d: validation %s%s",
-            progress.step,
-            ", ".join(f"{name} {metrics[name]:.2f}" for name in shown),
-            " (a plateau)" if progress.plateau.decays > decays else "",
-        )
+    def _validate(self, variables: Variables, monitor: Monitor) -> None:
+        progress = self._progress
+        monitor.write(progress.step, "val", self._validator.validate(variables, progress))
+        monitor.flush()
+        if not self._devices.process:
+            self._checkpoints.save_validation(progress)
 
     def _save(self, **trees: object) -> None:
-        progress = self._progress
-        if progress.best_score is None:
-            progress.best_step = progress.step
-        saved = self._devices.for_saving(trees)
-        self._checkpoints.save(progress.step, msgspec.to_builtins(progress), **saved)
+        if self._progress.best_score is None:
+            self._progress.best_step = self._progress.step
+        self._checkpoints.save(self._progress, **self._devices.for_saving(trees))

@@ -14,6 +14,7 @@ from sgg_jax.models.building import Variables
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.settings import LossSettings, Settings
 from sgg_jax.training.mirroring import randomly_mirrored
+from sgg_jax.training.sides import find_mirrors
 from sgg_jax.training.step import Objective, Scalars
 
 
@@ -29,13 +30,14 @@ def total_loss(
 
 def supervised(settings: Settings, split: Split) -> Objective:
     loss, counts = settings.loss, split.predicate_counts()
+    mirrors = find_mirrors(split.scenes(), split.vocabulary) if settings.sampling.flips else None
 
     def objective(
         model: Any, variables: Variables, batch: Batch, key: Array
     ) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
-        if settings.sampling.flips:
+        if mirrors:
             coins = jax.random.fold_in(key, 0)
-            batch = randomly_mirrored(batch, coins, split.spec, split.vocabulary)
+            batch = randomly_mirrored(batch, coins, split.spec, mirrors)
         if loss != LossSettings():
             batch = batch._replace(predicates=weighted_targets(batch, loss, counts))
         return total_loss(model, variables, batch, key)

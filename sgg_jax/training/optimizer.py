@@ -1,9 +1,8 @@
-"""The optimiser, its warm-up, and the plateau rule that lowers its rate and ends training."""
+"""The optimiser and its learning rate."""
 
 from typing import Any
 
 import jax
-import msgspec
 import optax
 
 from sgg_jax.settings import OptimizerSettings, Settings
@@ -34,19 +33,3 @@ def rate_schedule(settings: Settings) -> optax.Schedule:
     return optax.join_schedules(
         [optax.linear_schedule(full / 10, full, max(warmup, 1)), after], [warmup]
     )
-
-
-class Plateau(msgspec.Struct, frozen=True):
-    """The validation history that the schedule needs."""
-
-    best: float | None = None
-    failures: int = 0
-    decays: int = 0
-
-    def after(self, score: float, settings: OptimizerSettings) -> "Plateau":
-        """`patience` checks in a row that miss the best score by `threshold` cause a decay."""
-        if self.best is None or score > self.best + settings.threshold:
-            return Plateau(score, 0, self.decays)
-        if self.failures + 1 < settings.patience:
-            return Plateau(self.best, self.failures + 1, self.decays)
-        return Plateau(self.best, 0, self.decays + 1)

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import msgspec
 from jaxtyping import Array, Float
 
 from sgg_jax import devices
@@ -15,24 +14,9 @@ from sgg_jax.models.interface import Outputs
 from sgg_jax.models.labelling import final_objects
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.models.rows import sum_by
-from sgg_jax.settings import Settings
 from sgg_jax.training.step import Scalars
 
 REWARD_DEPTH = 100
-
-
-def stage_settings(settings: Settings) -> Settings:
-    """A constant rate, and no weight decay, which would move the layers that are frozen."""
-    stage, replace = settings.reinforcement, msgspec.structs.replace
-    optimizer = replace(
-        settings.optimizer,
-        rate_per_image=stage.rate_per_image,
-        weight_decay=0.0,
-        warmup_steps=0,
-        schedule="milestones",
-        milestones=(),
-    )
-    return replace(settings, steps=stage.steps, batch_size=stage.batch_size, optimizer=optimizer)
 
 
 def recall(

@@ -85,8 +85,9 @@ class PairScorer(Part):
 
 def _relatedness_loss(logits: trees.Scores, batch: Batch) -> Float[Array, ""]:
     """Binary cross-entropy against "related in either direction", averaged within each image."""
-    related = jnp.zeros(logits.shape, bool)
-    related = related.at[batch.subjects, batch.objects].max(batch.predicates > 0)
+    targets = batch.predicates
+    annotated = targets > 0 if targets.ndim == 1 else targets[:, 1:].any(axis=1)
+    related = jnp.zeros(logits.shape, bool).at[batch.subjects, batch.objects].max(annotated)
     losses = optax.sigmoid_binary_cross_entropy(logits, related | related.T)
     counted = same_image(batch) & batch.object_mask
     shares = losses / jnp.maximum(batch.object_count[batch.object_image], 1) ** 2

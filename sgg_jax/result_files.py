@@ -1,0 +1,58 @@
+"""Decides whether a result may be written to a path. It replaces only an earlier result of ours."""
+
+import re
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from sgg_jax.errors import SggError
+from sgg_jax.files import open_file
+
+Kind = Literal["scores", "predictions", "uncertainty", "report"]
+Output = tuple[str | Path | None, Kind | None]  # with no kind, the caller decides about replacing
+REPORT_SUFFIXES = "md", "tex", "csv", "html"
+
+# Our own keys, in our own order and spacing. Other tools' files of the same format differ in these.
+_OBJECTS = rb'\{"image_id":[^\n]*?,"boxes":\[[^"]*\],"labels":\['
+_STARTS: dict[Kind, bytes] = {
+    "scores": rb'(?s)\{\n  "task": "\w+",\n.*?\n  "metrics": \{.*?\n  "per_predicate": \{',
+    "predictions": _OBJECTS + rb'[^\n]*?\],"box_scores":\[[^"]*\],"triples":\[',
+    "uncertainty": _OBJECTS + rb'[^\n]*?\],"pairs":\[(\]|\{"subject":)',
+    "report": (
+        rb"(predcls|sgcls|sgdet)[^\n]* images with |% Needs \\usepackage\{booktabs\}\.\r?\n"
+        rb"|model,source,metric,seeds,|<!doctype html>[^\0]{0,300}<title>Comparison</title>"
+    ),
+}
+_BYTES_READ = 1 << 17  # more than the boxes and labels of an image at the limit
+
+
+def report_files(folder: str | Path) -> list[Output]:
+    return [(Path(folder, f"comparison.{suffix}"), "report") for suffix in REPORT_SUFFIXES]
+
+
+def check_outputs(outputs: Iterable[Output], inputs: Iterable[str | Path | None] = ()) -> None:
+    """Raises if an output is an input, another output, or a file that is not such a result."""
+    taken = {Path(path).expanduser().resolve(): "an input" for path in inputs if path}
+    for output, kind in outputs:
+        if output is None:
+            continue
+        path = Path(output).expanduser().resolve()
+        if use := taken.get(path) or "a folder" * path.is_dir():
+            raise SggError(f"{output} is also {use}, and would be overwritten")
+        if kind and path.is_file() and not _is_ours(path, kind):
+            raise SggError(
+                f"{output} exists, and is not an earlier result of this kind; choose another name, "
+                "or delete it"
+            )
+        taken[path] = "another output"
+
+
+def _is_ours(path: Path, kind: Kind) -> bool:
+    """An empty file, as `mktemp` makes, has nothing to lose."""
+    try:
+        with open_file(path, "rb") as file:
+            start = file.read(_BYTES_READ)
+    except (OSError, EOFError, zlib.error):
+        return False
+    return not start or re.match(_STARTS[kind], start) is not None

@@ -1,0 +1,53 @@
+"""Keeps a run from being scored on the scenes that it trained on."""
+
+import logging
+from typing import NamedTuple
+
+from sgg_jax.data.overlap import Hashes, check_unseen, scene_hashes
+from sgg_jax.data.sources import open_store
+from sgg_jax.data.store import Split
+from sgg_jax.errors import SggError
+from sgg_jax.runs.folder import IMPORTED, RunFolder, RunRecord
+
+_log = logging.getLogger(__name__)
+
+
+class TrainingScenes(NamedTuple):
+    run: str
+    record: RunRecord
+    hashes: Hashes | None  # runs of formats 1 to 4 and imported checkpoints have none
+
+    @classmethod
+    def of(cls, folder: RunFolder, record: RunRecord) -> "TrainingScenes":
+        kept = record.format_version > 4 and record.store_fingerprint != IMPORTED
+        return cls(str(folder.path), record, folder.scene_hashes() if kept else None)
+
+    def check_held_out(self, split: Split, own_store: bool) -> None:
+        """Raises if a validation or test split has any of them.
+
+        `own_store` says that the user did not name the split's store.
+        """
+        if split.name == "train" or self.record.store_fingerprint == IMPORTED:
+            return
+        hashes = self._from_store() if self.hashes is None else self.hashes
+        if hashes is not None:
+            where = f"the scenes that {self.run} trained on"
+            check_unseen(split.scenes(), split.vocabulary, hashes, where)
+            return
+        unknown = (
+            f"{self.run} is from an earlier release, which did not record its training scenes, "
+            "and its store has changed or moved"
+        )
+        if own_store:
+            raise SggError(f"{unknown}. If it never trained on these, name this store with --data")
+        _log.warning("%s, so nothing checks that it never trained on these scenes", unknown)
+
+    def _from_store(self) -> Hashes | None:
+        settings = self.record.config
+        try:
+            with open_store(settings.data, settings.task == "sgdet") as store:
+                if store.fingerprint == self.record.store_fingerprint:
+                    return scene_hashes(store["train"].scenes(), store.vocabulary)
+        except SggError:
+            pass
+        return None
