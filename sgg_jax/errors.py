@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_LONGEST_MESSAGE = 2000
+_LONGEST_MESSAGE = 4000
 
 
 class SggError(Exception):

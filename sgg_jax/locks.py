@@ -39,7 +39,7 @@ def exclusive(lock: Path, busy: str) -> Iterator[None]:
             held, left_behind = filelock.FileLock(lock).acquire(blocking=False), [lock]
         else:
             # Its holder renews a lease. One that stays unchanged is a killed process's.
-            lease = lock.with_suffix(".lease")
+            lease = lock.with_name(f"{lock.name}.lease")
             if lease.exists():
                 _log.info("waiting up to %.0f s to see if %s is in use", _LEASE_SECONDS, lease)
             waiting = filelock.SoftFileLease(lease, lease_duration=_LEASE_SECONDS)

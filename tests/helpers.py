@@ -1,8 +1,10 @@
 import itertools
 import json
 import os
+import shutil
 from pathlib import Path
 
+import h5py
 import jax
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -15,6 +17,7 @@ from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene
 from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import count_statistics
+from sgg_jax.data.store_arrays import checksum
 from sgg_jax.models.building import build_model, initial_variables, with_label_embeddings
 from sgg_jax.models.compatibility import ignored_settings
 from sgg_jax.training.monitor import Monitor
@@ -173,3 +176,15 @@ def assert_trees_close(actual, expected, rtol=0.0, atol=0.0):
 
 def saved_steps(workdir):
     return sorted(int(path.name) for path in (workdir / "checkpoints").iterdir())
+
+
+def edited_store(store, copy, edit):
+    """A copy of a store of layout features, as if `edit` had been part of its extraction."""
+    with h5py.File(shutil.copy(store, copy), "r+") as file:
+        edit(file)
+        for split, key in itertools.product(("train", "val", "test"), ("roi", "union")):
+            counts = np.diff(file[split]["object_offsets"])
+            ends = np.cumsum(counts * (counts - 1) if key == "union" else counts)
+            sums = map(checksum, np.split(file[split][key][:], ends[:-1]))
+            file[split]["checksums"][key][:] = np.fromiter(sums, np.uint64)
+    return copy

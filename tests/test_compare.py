@@ -264,7 +264,9 @@ def test_the_branches_add_up_to_the_prediction(run):
 
 def test_a_log_that_was_cut_off_is_read_up_to_there(run, tmp_path):
     whole = logged_curves(run.path)
-    assert whole["val/R@100"][run.step] == pytest.approx(run.evaluate("val").metrics["R@100"])
+    assert whole["val/R@100"][run.step] == pytest.approx(
+        run.evaluate("val", effect="none").metrics["R@100"]
+    )
     [log] = (shutil.copytree(run.path, tmp_path / "run") / "tensorboard").iterdir()
     log.write_bytes(log.read_bytes()[:-9])
     cut = logged_curves(tmp_path / "run")

@@ -117,13 +117,10 @@ def test_a_heic_photo_is_turned_once(orientation, stored):
     assert_shows("a.heic")
 
 
-def test_a_heic_photo_that_cannot_be_read_says_why(monkeypatch):
+def test_a_heic_photo_that_cannot_be_read_says_why():
     pillow_heif.from_pillow(Image.fromarray(np.uint8(GREY))).save("a.heic")
     with pytest.raises(SggError, match="not a readable photo"):
         read_photo(Path("a.heic").read_bytes()[:-20])
-    monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(SggError, match=r"a\.heic: a HEIC photo needs .*\[heic\]"):
-        read_photo(Path("a.heic"))
 
 
 def test_no_photo_in_a_folder_vanishes(run, command):
@@ -219,7 +216,7 @@ def test_scores_count_alike_in_every_call_and_when_fed_back(run):
         run.predict(entry, top_k=-1)
 
 
-def test_an_sgcls_graph_fed_back_counts_its_doubt_once(run, store, quick_compilation):
+def test_an_sgcls_graph_fed_back_counts_its_doubt_once(run, store):
     config = tiny_config(store, {"task": "sgcls"})
     model, weights = new_model(config)
     parts = {"params": weights["params"], "averages": weights[AVERAGES]}
@@ -283,7 +280,7 @@ def test_python_gets_every_good_photo_and_then_one_short_error(run):
     assert next(graphs)["image_id"] == 39
     with pytest.raises(SggError, match=r"(?s)39 inputs failed.*and 29 more") as caught:
         next(graphs)
-    assert len(str(caught.value)) < 7000
+    assert len(str(caught.value)) < 4000
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")

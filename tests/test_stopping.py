@@ -205,7 +205,8 @@ def test_a_full_disk_stops_training_and_keeps_its_checkpoints(
     for size, message in ((200, "tensorboard"), (9000, "cannot save step 20")):
         shutil.rmtree(tmp_path / "tensorboard")
         with monkeypatch.context() as patch, pytest.raises((SggError, OSError), match=message):
-            patch.setattr("sgg_jax.runs.folder.write_json", lambda *_: None)
+            for writer in ("write_json", "write_arrays"):
+                patch.setattr(f"sgg_jax.runs.folder.{writer}", lambda *_, **__: None)
             with files_limited_to(size):
                 sgg_jax.train(tiny_config(store), tmp_path, one_cpu)
         assert sgg_jax.load_run(tmp_path).step == 10

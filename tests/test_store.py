@@ -31,8 +31,9 @@ def test_a_store_gives_back_every_scene_with_its_own_features(tmp_path, monkeypa
     monkeypatch.setattr("sgg_jax.features.layout._PAIRS_PER_CHUNK", 40)
     monkeypatch.setattr("sgg_jax.data.store_writer._BUFFER_BYTES", 30_000)
     records = random_records(30, 0, fewest=0)
+    [other] = random_records(1, 1)
     records[3] |= {"image_id": "ünï", "file": "images/ünï.jpg"}
-    write_dataset(tmp_path, train=records, val=[], test=[records[0] | {"image_id": 10**30}])
+    write_dataset(tmp_path, train=records, val=[], test=[other | {"image_id": 10**30}])
     with open_store(extract_store(tmp_path, "layout", tmp_path / "out.h5")) as store:
         assert (len(store["train"]), len(store["val"])) == (30, 0)
         assert store["test"].scene(0).image_id == str(10**30)

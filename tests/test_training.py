@@ -2,7 +2,6 @@
 
 import shutil
 
-import h5py
 import jax
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from helpers import (
     OBJECTS,
     after_step,
     assert_trees_close,
+    edited_store,
     random_records,
     saved_steps,
     tiny_config,
@@ -163,9 +163,11 @@ def test_resuming_another_config_or_store_is_refused_with_the_difference(
     reordered = write_dataset(shutil.copytree(dataset, tmp_path / "reordered"), OBJECTS[::-1])
     with pytest.raises(SggError, match=r"objects\[0\] was 'cat' and is now 'table'"):
         sgg_jax.train(tiny_config(sgg_jax.extract_store(reordered, "layout", reordered)), workdir)
-    # As from the same boxes on retouched photos.
-    with h5py.File(shutil.copy(store, tmp_path / "blurred.h5"), "r+") as file:
+
+    def retouch(file):
         file["train/roi"][:] *= 0.5
+
+    edited_store(store, tmp_path / "blurred.h5", retouch)
     with pytest.raises(
         SggError, match=r"as trained_on.train.features was '\w+' and is now '\w+'\."
     ):

@@ -1,6 +1,5 @@
 """Empty, crowded and broken scenes, and classes that training never saw."""
 
-import shutil
 import tracemalloc
 
 import h5py
@@ -11,6 +10,7 @@ from helpers import (
     OBJECTS,
     PREDICATES,
     SHIPPED,
+    edited_store,
     random_records,
     read_lines,
     tiny_config,
@@ -169,9 +169,11 @@ def test_the_first_scene_with_a_value_that_is_not_finite_is_named(rows):
 
 @pytest.mark.parametrize(("key", "value"), [("roi", np.nan), ("roi", np.inf), ("union", -np.inf)])
 def test_broken_features_in_a_store_are_named(key, value, run, store, tmp_path):
-    with h5py.File(broken := shutil.copy(store, tmp_path / "broken.h5"), "r+") as file:
+    def break_last(file):
         for split in ("train", "test"):
             file[split][key][-1, -1] = value
+
+    broken = edited_store(store, tmp_path / "broken.h5", break_last)
     with pytest.raises(SggError, match=f"broken.h5, train split: image 47: its {key} features"):
         sgg_jax.train(tiny_config(broken), tmp_path / "run")
     with pytest.raises(SggError, match=f"broken.h5, test split: image 2011: its {key} features"):

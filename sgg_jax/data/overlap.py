@@ -4,6 +4,9 @@ An id alone says nothing, since unrelated datasets reuse ids. Two scenes are the
 the same id and share two labelled boxes, or if they have the same boxes, labels and relations.
 Boxes are compared as shares of the image's size, classes by name, and both in any order. Scenes
 without a relation are never trained on or scored, and are left out.
+
+Equal annotations can also be a template that many photos share. So without the id they do not
+count where the training scenes often repeat them, or for a photo with only two boxes.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,12 +21,14 @@ from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 
 _STEPS = 4096  # across an image
+_MOST_REPEATED = 0.05
 Hashes = UInt64[np.ndarray, " rows"]
 
 
 class _Hashed(NamedTuple):
     ids: list[ImageId]
     scenes: Hashes
+    telling: np.ndarray  # whether a scene's annotations are enough to know it by
     boxes: Hashes  # each with its scene's id
     owners: np.ndarray  # each box's scene
 
@@ -31,7 +36,10 @@ class _Hashed(NamedTuple):
 def scene_hashes(scenes: Iterable[Scene], vocabulary: Vocabulary) -> Hashes:
     """Returns what `check_unseen` knows the scenes by. Runs keep these, so they must not change."""
     hashed = _hashed(scenes, vocabulary)
-    return np.sort(np.concatenate([hashed.scenes, hashed.boxes]))
+    distinct = np.unique(hashed.scenes)
+    are_templates = len(distinct) < (1 - _MOST_REPEATED) * len(hashed.scenes)
+    telling = hashed.scenes[hashed.telling & (not are_templates)]
+    return np.sort(np.concatenate([telling, hashed.boxes]))
 
 
 def check_unseen(scenes: Iterable[Scene], vocabulary: Vocabulary, seen: Hashes, where: str) -> None:
@@ -58,7 +66,7 @@ def _hashed(scenes: Iterable[Scene], vocabulary: Vocabulary) -> _Hashed:
     kept = [scene for scene in scenes if len(scene.relations)]
     if not kept:
         none = np.empty(0, np.uint64)
-        return _Hashed([], none, none, np.empty(0, int))
+        return _Hashed([], none, none.astype(bool), none, np.empty(0, int))
     counts, related = [len(s.boxes) for s in kept], [len(s.relations) for s in kept]
     starts, owners = offsets(counts)[:-1], np.arange(len(kept)).repeat(counts)
     sizes = np.array([(s.width, s.height) * 2 for s in kept], np.float32)[owners]
@@ -72,7 +80,8 @@ def _hashed(scenes: Iterable[Scene], vocabulary: Vocabulary) -> _Hashed:
     # A sum does not depend on the order of its terms.
     whole = np.add.reduceat(boxes, starts), np.add.reduceat(relations, offsets(related)[:-1])
     ids = [scene.image_id for scene in kept]
-    return _Hashed(ids, _mixed(*whole), _mixed(_of_names(ids)[owners], boxes), owners)
+    telling = np.array([len(scene.boxes) > 2 or not scene.file for scene in kept])
+    return _Hashed(ids, _mixed(*whole), telling, _mixed(_of_names(ids)[owners], boxes), owners)
 
 
 def _of_names(names: Sequence[object]) -> Hashes:

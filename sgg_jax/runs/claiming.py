@@ -10,7 +10,6 @@ import msgspec
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.locks import exclusive
-from sgg_jax.models.fusions import same_probe
 from sgg_jax.runs.checksums import saved_steps
 from sgg_jax.runs.folder import RunFolder, RunRecord
 from sgg_jax.settings import flattened
@@ -70,9 +69,8 @@ def _changes(stored: RunRecord, record: RunRecord, folder: RunFolder) -> list[st
     # The store is known by its contents. A cosine and a second stage depend on `steps`.
     fixed = settings.optimizer.schedule == "cosine" or settings.reinforcement.steps
     free = "config.data", "config.photos", *["config.steps"] * (not fixed)
-    # A user's own fusion is known by what it computes, so its file may move.
-    if probed := stored.fusion_probe and record.fusion_probe:
-        free += ("config.model.fusion",)
+    same_fusion = stored.has_fusion(settings.model.fusion, record.fusion_probe)
+    free += ("config.model.fusion",) * same_fusion
     changes = ["the store holds other data"] * (
         stored.store_fingerprint != record.store_fingerprint
     )
@@ -83,7 +81,7 @@ def _changes(stored: RunRecord, record: RunRecord, folder: RunFolder) -> list[st
     ]
     if not fixed and settings.steps < step:
         changes.append(f"it has done {step:,} steps, and config.steps is now {settings.steps:,}")
-    if probed and not same_probe(stored.fusion_probe, record.fusion_probe):
+    if not same_fusion and stored.config.model.fusion == settings.model.fusion:
         changes.append(
             f"the fusion {settings.model.fusion!r} now computes something else (it trained with "
             f"the code in {folder.fusion_copy})"

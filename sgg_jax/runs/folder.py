@@ -1,6 +1,7 @@
 """What a run folder says about its model, apart from the checkpoints."""
 
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.features.loading import RUN_FILE
 from sgg_jax.files import read_arrays, read_json
+from sgg_jax.models.fusions import same_probe
 from sgg_jax.outputs import write_arrays, write_json, written_whole
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.checksums import saved_steps
@@ -40,6 +42,12 @@ class RunRecord(_Versioned, frozen=True):
     begun_before_format_5: bool = True
     checksums: dict[str, int] = {}
 
+    def has_fusion(self, reference: str, probe: Sequence[float]) -> bool:
+        """Whether the run trained with that fusion. A user's own may have moved to another file."""
+        if self.fusion_probe:
+            return same_probe(self.fusion_probe, probe)
+        return self.config.model.fusion.rpartition(":")[1:] == reference.rpartition(":")[1:]
+
 
 def _checksum(value: object) -> int:
     return zlib.crc32(msgspec.json.encode(value, order="sorted"))
@@ -64,8 +72,8 @@ class RunFolder:
         self._scenes = path / "training_scenes.npz"
 
     def contents(self) -> list[Path]:
-        """Returns those of a run's files, other than its record, that exist."""
-        files = self._vocabulary, self._statistics, self._scenes, self.fusion_copy
+        """Returns those that exist of the files that a run writes after its record."""
+        files = self._vocabulary, self._statistics, self.fusion_copy
         return [path for path in (*files, self.path / RUN_FILE, self.checkpoints) if path.exists()]
 
     def record(self) -> RunRecord:

@@ -10,7 +10,7 @@ import msgspec
 from sgg_jax import references
 from sgg_jax.errors import SggError, located
 from sgg_jax.models.building import build_model, fusion_probe, variable_shapes
-from sgg_jax.models.fusions import is_users_own, same_probe
+from sgg_jax.models.fusions import is_users_own
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.code import code_to_run
@@ -44,10 +44,7 @@ def load_run(
     progress, vocabulary = folder.progress(), folder.vocabulary(record)
     with located(folder.path):
         model = build_model(_with_fusion(settings, reference), vocabulary)
-        probe = fusion_probe(model)
-    as_trained = (
-        same_probe(record.fusion_probe, probe) if record.fusion_probe else settings == record.config
-    )
+        as_trained = record.has_fusion(reference, fusion_probe(model))
     if not as_trained and fusion is None:
         raise SggError(
             f"{folder.path}: its fusion {settings.model.fusion!r}, or code that this imports, has "

@@ -23,7 +23,7 @@ from sgg_jax.runs.run import Run
 from sgg_jax.settings import Effect
 
 _log = logging.getLogger(__name__)
-_FAILURES_SHOWN, _FAILURE_LENGTH = 5, 360
+_FAILURES_SHOWN, _FAILURE_LENGTH = 10, 360
 
 
 def predict_photos(

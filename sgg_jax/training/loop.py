@@ -85,8 +85,8 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         with nullcontext() if devices.process else claimed(folder, record, store.vocabulary):
             if not devices.process:
                 set_aside_damaged(folder.checkpoints)
-                folder.save_record(record, store.vocabulary)
                 folder.save_scene_hashes(hashes)
+                folder.save_record(record, store.vocabulary)
                 if is_users_own(settings.model):
                     keep_code(settings.model.fusion, source, folder.fusion_copy)
             devices.wait_for_all()

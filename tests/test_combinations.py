@@ -1,0 +1,89 @@
+"""Every encoder with every head, loss and task, traced but not compiled; and pairs in blocks."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_trees_close, first_batch, new_model, tiny_config
+
+from sgg_jax.config import settings_from
+from sgg_jax.data.sources import open_store
+from sgg_jax.devices import AXIS
+from sgg_jax.models.encoders.registry import ENCODERS
+from sgg_jax.settings import Effect
+from sgg_jax.training.objective import supervised
+
+HEADS = [
+    (name, head)
+    for name, encoder in ENCODERS.items()
+    for head in ("own", "causal", "mlp")
+    if (encoder.own_head if head == "own" else encoder.joined_by)
+]
+LOSSES = [
+    {},
+    {"loss.balance": 0.5, "sampling.flips": True},
+    {"loss.predicates": "all", "pum.enabled": True},
+]
+
+
+@pytest.mark.parametrize(("encoder", "head"), HEADS)
+def test_every_task_and_loss_gives_one_number_and_a_score_for_each_pair(store, encoder, head):
+    split, plain = open_store(store)["train"], jax.device_get(first_batch(store, 2)[1])
+    pairs, objects = len(plain.pair_mask), len(plain.labels)
+    for task, loss in itertools.product(("predcls", "sgcls", "sgdet"), LOSSES):
+        config = tiny_config(store, {"task": task, "model.head": head, **loss}, f"{encoder}:small")
+        model, variables = new_model(config)
+        batch = plain._replace(
+            boxes_per_class=np.zeros((objects, 6, 4), np.float32) if task == "sgdet" else None,
+            recall_shares=np.zeros((pairs, 4), np.float32) if "loss.predicates" in loss else None,
+        )
+        objective = supervised(settings_from(config), split)
+
+        def traced(key, variables, batch, model=model, objective=objective):
+            scores = model.apply(variables, batch).predicate_scores
+            return objective(model, variables, batch, key)[0], scores
+
+        on_one_device = jax.vmap(traced, None, axis_name=AXIS, axis_size=1)
+        total, scores = jax.eval_shape(on_one_device, jax.random.key(0), variables, batch)
+        assert (total.shape, scores.shape) == ((1,), (1, 1, pairs, 4))
+
+
+def test_vctrees_tree_loss_is_the_same_with_weighted_targets(store):
+    model, variables = new_model(tiny_config(store, name="vctree:small"))
+    batch = first_batch(store, 2)[1]
+    drawn = np.arange(len(batch.pair_mask)) % 7 % 4 * batch.pair_mask
+
+    def loss(variables, batch):
+        options = {"train": True, "rngs": {"dropout": jax.random.key(0)}, "mutable": "averages"}
+        return model.apply(variables, batch, **options)[0].losses["tree"]
+
+    on_one_device = jax.jit(jax.vmap(loss, None, axis_name=AXIS, axis_size=1))
+
+    def tree_loss(targets):
+        return on_one_device(variables, batch._replace(predicates=targets)).item()
+
+    weighted = np.eye(4, dtype=np.float32)[drawn] * [1, 0.1, 2, 9]
+    assert tree_loss(weighted) == pytest.approx(tree_loss(drawn), rel=1e-6)
+    assert tree_loss(0 * drawn) != pytest.approx(tree_loss(drawn), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "effect"), [("dist_pum", "te"), ("imp", "none"), ("kern", "none"), ("best", "none")]
+)
+def test_pairs_in_blocks_get_the_same_scores(store, monkeypatch, name, effect):
+    model, variables = new_model(tiny_config(store, {"task": "sgcls"}, f"{name}:small"))
+    batch = first_batch(store, 3)[1]
+
+    def outputs():
+        options = {"effect": Effect(effect), "seeds": np.arange(2, dtype=np.uint32)}
+        compiled = jax.jit(lambda *inputs: model.apply(*inputs, **options)[:4])
+        return compiled(variables, batch), compiled.lower(variables, batch).as_text()
+
+    whole, whole_program = outputs()
+    monkeypatch.setattr("sgg_jax.models.blocks.MOST_NUMBERS", 0)
+    monkeypatch.setattr("sgg_jax.models.blocks.BLOCK_NUMBERS", 30 * model.numbers_per_pair())
+    in_blocks, program = outputs()
+    assert_trees_close(in_blocks, whole, rtol=1e-4, atol=1e-5)
+    width = model.pair_width()
+    assert f"tensor<27x{width}x" in program and f"tensor<27x{width}x" not in whole_program
