@@ -22,8 +22,9 @@ demo: install
 test: .venv/developing
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
+# These train for long enough that optimised code pays.
 test-slow: .venv/developing
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m slow
+	SGG_OPTIMISE=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m slow
 
 lint: .venv/developing
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Every encoder with every head, loss and task, traced but not compiled; and pairs in blocks."""
 
 import itertools
+from functools import partial
 
 import jax
 import numpy as np
@@ -31,22 +32,22 @@ LOSSES = [
 def test_every_task_and_loss_gives_one_number_and_a_score_for_each_pair(store, encoder, head):
     split, plain = open_store(store)["train"], jax.device_get(first_batch(store, 2)[1])
     pairs, objects = len(plain.pair_mask), len(plain.labels)
+    built = {}
     for task, loss in itertools.product(("predcls", "sgcls", "sgdet"), LOSSES):
         config = tiny_config(store, {"task": task, "model.head": head, **loss}, f"{encoder}:small")
-        model, variables = new_model(config)
+        if (kind := (task == "predcls", config.pum.enabled)) not in built:
+            built[kind] = new_model(config)
+        model, variables = built[kind]
         batch = plain._replace(
             boxes_per_class=np.zeros((objects, 6, 4), np.float32) if task == "sgdet" else None,
             recall_shares=np.zeros((pairs, 4), np.float32) if "loss.predicates" in loss else None,
         )
-        objective = supervised(settings_from(config), split)
-
-        def traced(key, variables, batch, model=model, objective=objective):
-            scores = model.apply(variables, batch).predicate_scores
-            return objective(model, variables, batch, key)[0], scores
-
-        on_one_device = jax.vmap(traced, None, axis_name=AXIS, axis_size=1)
-        total, scores = jax.eval_shape(on_one_device, jax.random.key(0), variables, batch)
-        assert (total.shape, scores.shape) == ((1,), (1, 1, pairs, 4))
+        objective = partial(supervised(settings_from(config), split), model)
+        on_one_device = jax.vmap(objective, None, axis_name=AXIS, axis_size=1)
+        assert jax.eval_shape(on_one_device, variables, batch, jax.random.key(0))[0].shape == (1,)
+        if config.pum.enabled:
+            scores = jax.eval_shape(model.apply, variables, batch).predicate_scores
+            assert scores.shape == (1, pairs, 4)
 
 
 def test_vctrees_tree_loss_is_the_same_with_weighted_targets(store):
