@@ -34,7 +34,10 @@ FORMAT = "sgg-jax feature store"
 FORMAT_VERSION = 3
 _SUMMED_SCENES = 32
 # h5py raises all of these for a damaged file.
-_UNREADABLE = OSError, LookupError, RuntimeError, ValueError, TypeError, MemoryError, AttributeError
+_UNREADABLE = (
+    OSError, LookupError, RuntimeError, ValueError, TypeError, MemoryError, AttributeError,
+    OverflowError,
+)  # fmt: skip
 DETECTIONS, EXTRACTOR, PROGRESS = "detections", "extractor", "scenes_done"
 
 

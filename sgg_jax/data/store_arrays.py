@@ -55,6 +55,8 @@ class SceneRows:
         array = self._array = group[key]
         self._offsets, self._store = offsets, store
         self._width, self._dtype = array.shape[1:], array.dtype
+        if self._dtype not in (np.float16, np.float32, np.int32):
+            raise ValueError(f"{array.name[1:]} holds numbers of an unknown type")
         if offsets[0] or (np.diff(offsets) < 0).any() or offsets[-1] > len(array):
             raise ValueError(f"the offsets of {array.name[1:]} do not fit it")
         self._checksums: UInt64[np.ndarray, " scenes"] | None = (

@@ -62,7 +62,13 @@ class Checkpoints:
         )
         folder.mkdir(exist_ok=True)
         plain = self._open.enter_context(_plain_path(folder.resolve()))
-        self._manager = self._open.enter_context(ocp.CheckpointManager(plain, options=options))
+        try:
+            self._manager = self._open.enter_context(ocp.CheckpointManager(plain, options=options))
+        except (ValueError, TypeError, LookupError) as error:
+            raise SggError(
+                f"{folder}: a step's _CHECKPOINT_METADATA file is damaged ({_cause(error)}). "
+                "Delete that file; the weights do not need it"
+            ) from error
 
     def _add_checksums(self) -> None:
         """Orbax calls this in the background, before the checkpoint gets its name."""
