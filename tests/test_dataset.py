@@ -5,7 +5,7 @@ import json
 import unicodedata
 
 import pytest
-from helpers import write_dataset, write_lines
+from helpers import random_records, write_dataset, write_lines
 
 from sgg_jax import SggError, files
 from sgg_jax.data.dataset import MAX_BOXES, MAX_RELATIONS, read_dataset
@@ -149,3 +149,11 @@ def test_a_repeated_class_is_refused(tmp_path):
     write_dataset(tmp_path, objects=["man", "café", "man"], test=[SCENE])
     with pytest.raises(SggError, match=r"vocabulary.json: 'man' is listed 2 times"):
         read_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("typed", ["NEAR", "near.", "ｎｅａｒ"])
+def test_two_spellings_of_a_name_are_pointed_out(tmp_path, command, typed):
+    scene = random_records(1, 0)[0] | {"relations": [[0, "near", 1], [1, typed, 0]]}
+    write_lines(tmp_path / "test.jsonl", [scene])
+    errors = command("extract", "--dataset", tmp_path, "--extractor=layout", "--out", tmp_path)[2]
+    assert repr(typed) in errors and "count as two classes" in errors

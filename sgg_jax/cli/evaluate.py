@@ -122,6 +122,8 @@ def _report(evaluation: "Evaluation", about: dict[str, object], flags: Namespace
     from sgg_jax.report.tables import curve_table, metrics_table, oracle_table, predicates_table
 
     about |= {"predicates_per_pair": flags.vrd} if flags.vrd else {}
+    if flags.json:  # first, since printing fails if a pipe has been closed
+        write_json(flags.json, about | {k: v for k, v in vars(evaluation).items() if v is not None})
     print(", ".join(f"{key} {value}" for key, value in about.items()), end="")
     print(f": {evaluation.images:,} images\n{metrics_table(evaluation)}")
     if evaluation.oracle_recall:
@@ -134,5 +136,3 @@ def _report(evaluation: "Evaluation", about: dict[str, object], flags: Namespace
         _log.warning(
             "%d images have no prediction, and score zero", evaluation.images_without_triples
         )
-    if flags.json:
-        write_json(flags.json, about | {k: v for k, v in vars(evaluation).items() if v is not None})

@@ -1,5 +1,7 @@
 """Dataset folders: one JSON line a scene, checked as it is read."""
 
+import logging
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,7 @@ from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, Vocabulary, read_voca
 from sgg_jax.errors import SggError, located
 from sgg_jax.files import converted, read_json_lines
 
+_log = logging.getLogger(__name__)
 SPLITS = ("train", "val", "test")
 UNFINISHED = ".unfinished"  # lies in a dataset while convert.py puts its files in place
 MAX_BOXES, MAX_RELATIONS = 300, 100_000
@@ -152,7 +155,17 @@ def names_found(paths: Iterable[Path]) -> Vocabulary:
         for _, record in read_json_lines(path, SceneRecord):
             objects.update(record.labels)
             predicates.update(predicate for _, predicate, _ in record.relations)
-    return Vocabulary((), ()).extended(objects, predicates)
+    found = Vocabulary((), ()).extended(objects, predicates)
+    for names in (found.objects, found.predicates):
+        spellings: dict[str, str] = {}
+        for name in names:
+            plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
+            if (first := spellings.setdefault(plain, name)) != name:
+                _log.warning(
+                    "%r and %r count as two classes; if not, spell them alike", first, name
+                )
+                break
+    return found
 
 
 @dataclass(frozen=True)
