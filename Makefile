@@ -20,7 +20,7 @@ demo: install
 	$(BIN)/python evaluate.py --workdir runs/demo
 
 test: .venv/developing
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # These train for long enough that optimised code pays.
 test-slow: .venv/developing

@@ -178,7 +178,9 @@ def test_changed_parameters_take_effect(run, scene):
         (lambda path: (path / "training_scenes.npz").write_text(""), "training_scenes.npz: "),
         (lambda path: edit(path, '"format_version": ', '"format_version": 9'), "upgrade sgg-jax"),
         (
-            lambda path: edit(path, "commit_", "c0mmit_", "checkpoints/20/_CHECKPOINT_METADATA"),
+            lambda path: (path / "checkpoints/20/_CHECKPOINT_METADATA").write_text(
+                '{"metrics": 1}'
+            ),
             "_CHECKPOINT_METADATA file is damaged",
         ),
         (lambda path: (path / "statistics.npz").write_text("cut"), "statistics.npz: "),
