@@ -118,6 +118,7 @@ BEST: Changes = {
     "sampling.max_pairs": 32,
     "sampling.flips": True,
     "validation.every": 4000,
+    "validation.effect": "none",
 }
 # For all of VG150 and features from photos. Scaled from the above, and not tuned.
 BEST_AT_FULL_SIZE: Changes = {

@@ -150,5 +150,5 @@ def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device,
 def test_the_small_presets_all_choose_their_checkpoint_by_one_rule(preset):
     configs = [sgg_jax.load_config(f"{name}:{preset}") for name in SHIPPED if name != "freq"]
     found = map(settings_from, [*configs, fusion_config("sgg_jax.fusion:sum_fusion", preset)])
-    rules = {(s.validation.metric, s.validation.effect or s.effect) for s in found}
+    rules = {(s.validation.metric, s.validation.effect) for s in found}
     assert rules == {("R@100", "none")}

@@ -95,9 +95,9 @@ def ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
         "model", section("model") - _read_by(settings), f"{described} does not use it"
     )
     if model.head != "causal":
-        yield from (
-            (key, "an effect needs the causal head") for key in ("effect", "validation.effect")
-        )
+        yield "effect", "an effect needs the causal head"
+        if settings.validation.effect != "none":
+            yield "validation.effect", "an effect needs the causal head"
     if settings.effect == "none" and settings.validation.effect in (None, "none"):
         yield from ((f"effect_{part}", "the effect is 'none'") for part in ("baseline", "subtract"))
     if not settings.pum.enabled:

@@ -1,6 +1,5 @@
 """Takes a folder for a new run, or checks that a run may be resumed in it."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,6 @@ from sgg_jax.runs.checksums import saved_steps
 from sgg_jax.runs.folder import RunFolder, RunRecord
 from sgg_jax.settings import flattened
 
-_log = logging.getLogger(__name__)
 _replace = msgspec.structs.replace
 
 
@@ -47,7 +45,6 @@ def continuing(folder: RunFolder, record: RunRecord) -> RunRecord:
     stored, settings = folder.record(), record.config
     rules = stored.config.validation.effect, settings.validation.effect
     if stored.begun_before_format_5 and rules == (None, "none"):
-        _log.info("%s keeps validating under its own effect, as it began", folder.path)
         settings = _replace(settings, validation=_replace(settings.validation, effect=None))
     return _replace(record, config=settings, begun_before_format_5=stored.begun_before_format_5)
 
