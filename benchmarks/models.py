@@ -18,7 +18,7 @@ from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store import Store
 from sgg_jax.devices import Devices
 from sgg_jax.evaluation.inference import Predictor
-from sgg_jax.evaluation.splits import evaluate_split
+from sgg_jax.evaluation.splits import Evaluator, Request
 from sgg_jax.models.building import build_model, initial_variables
 from sgg_jax.settings import Effect
 from sgg_jax.training.batches import TrainingBatches
@@ -101,15 +101,16 @@ def model_figures(name: str, repeats: int) -> Figures:
 
     predictor = Predictor(trainer.model, store.spec, effect, trainer.devices)
     variables, shard = trainer.state.variables, jax.tree.map(lambda x: x[0], batch)
-    options: Any = {"task": settings.task, "model_vocabulary": store.vocabulary}
-    evaluate = partial(evaluate_split, predictor, variables, store["test"], **options)
+    test = store["test"]
+    evaluator = Evaluator(predictor, settings.task, store.vocabulary, test.predicate_counts())
 
     def scores(seeds: Any) -> Any:
         outputs: Any = trainer.model.apply(variables, shard, effect=effect, seeds=seeds)
         return outputs.predicate_scores
 
     for suffix, seeds in [("", None), ("/10-seeds", range(10))][: 1 + settings.pum.enabled]:
-        work = partial(evaluate, batch_size=len(counts), seeds=seeds)
+        request = Request(seeds=seeds, batch_size=len(counts))
+        work = partial(evaluator.evaluate, variables, test, request)
         record(
             f"eval/{name}{suffix}",
             work,

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sgg_jax.errors import SggError
     from sgg_jax.evaluation.prediction_files import evaluate_predictions
     from sgg_jax.features.extraction import extract_store
+    from sgg_jax.features.user_store import store_features
     from sgg_jax.formats.conversion import convert
     from sgg_jax.report.drawing import draw_graph
     from sgg_jax.report.page import write_report
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Run", "SggError", "compare", "convert", "draw_graph", "evaluate_predictions", "extract_store",
-    "import_checkpoint", "load_config", "load_run", "predict_photos", "train", "write_report",
+    "import_checkpoint", "load_config", "load_run", "predict_photos", "store_features", "train",
+    "write_report",
 ]  # fmt: skip
 
 # Loaded on first use, so that `--help` and scoring a file never wait for JAX.
@@ -36,6 +38,7 @@ _MODULES = {
     "load_config": "config",
     "load_run": "runs.loading",
     "predict_photos": "runs.photos",
+    "store_features": "features.user_store",
     "train": "training.loop",
     "write_report": "report.page",
 }

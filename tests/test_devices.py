@@ -19,7 +19,7 @@ from sgg_jax.config import settings_from
 from sgg_jax.data.sources import open_store
 from sgg_jax.devices import Devices
 from sgg_jax.evaluation.inference import Predictor
-from sgg_jax.evaluation.splits import evaluate_split
+from sgg_jax.evaluation.splits import Evaluator
 from sgg_jax.settings import Effect
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.objective import supervised
@@ -73,9 +73,8 @@ def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
             first, *others = (np.asarray(shard.data) for shard in leaf.addressable_shards)
             assert len(others) == count - 1 and all(np.array_equal(first, x) for x in others)
         predictor = Predictor(model, store.spec, effect, devices)
-        evaluation = evaluate_split(
-            predictor, state.variables, test, task=task, model_vocabulary=store.vocabulary
-        )
+        evaluator = Evaluator(predictor, task, store.vocabulary, train.predicate_counts())
+        evaluation = evaluator.evaluate(state.variables, test)
         variables = jax.device_get(state.variables)
         update = jax.tree.map(np.subtract, variables["params"], start["params"])
         return jax.device_get(scalars), update, variables.get("averages"), evaluation.metrics

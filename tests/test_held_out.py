@@ -130,7 +130,7 @@ def test_a_validation_that_runs_out_of_memory_loses_no_step(
         return jnp.ones(1 << 50).block_until_ready()
 
     with monkeypatch.context() as patch, pytest.raises(SggError, match=r"out of memory.*are kept"):
-        patch.setattr("sgg_jax.training.validation.evaluate_split", too_large)
+        patch.setattr("sgg_jax.evaluation.splits.Evaluator.evaluate", too_large)
         sgg_jax.train(tiny_config(store), tmp_path, one_cpu)
     assert saved_steps(tmp_path) == [10]
     resumed = sgg_jax.train(tiny_config(store), tmp_path, one_cpu)

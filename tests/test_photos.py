@@ -284,7 +284,10 @@ def test_sgdet_from_the_detectors_own_boxes_to_the_metrics(photos, tmp_path, com
     given_labels = replace(run, config=msgspec.structs.replace(run.config, task="predcls"))
     photo = read_photo(moved / "images/2000.jpg")
     view = View(
-        run.extractor, run.examples(photos=moved)[0].scene, photo, run.extractor.detector("own", 10)
+        run.inputs.extractor,
+        run.examples(photos=moved)[0].scene,
+        photo,
+        run.inputs.extractor.detector("own", 10),
     )
     known = view.detect().scene
     [graph] = sgg_jax.predict_photos(given_labels, moved / "images/2000.jpg", max_detections=10)

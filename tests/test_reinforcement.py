@@ -90,7 +90,7 @@ def test_the_stage_starts_from_the_best_step_moves_only_the_scorer_and_resumes(
         seen.append(jax.tree.map(np.array, variables))
         return Evaluation({"R@100": [50, 40, 60][min(len(seen), 3) - 1], "mR@100": 0}, {}, 1, 0)
 
-    monkeypatch.setattr("sgg_jax.training.validation.evaluate_split", scripted)
+    monkeypatch.setattr("sgg_jax.evaluation.splits.Evaluator.evaluate", scripted)
     config = tiny_config(store, STAGE, "vctree_hl:small")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         after_step(patch, 24, lambda _: os.kill(os.getpid(), signal.SIGINT))

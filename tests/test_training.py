@@ -30,7 +30,6 @@ from sgg_jax.models.building import build_model, initial_variables
 from sgg_jax.runs.claiming import claimed
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.settings import OptimizerSettings, Settings
-from sgg_jax.training import validation
 from sgg_jax.training.monitor import Monitor
 from sgg_jax.training.objective import supervised
 from sgg_jax.training.optimizer import build_optimizer, rate_schedule
@@ -76,7 +75,7 @@ def test_plateaus_lower_the_rate_then_stop_and_the_best_step_is_kept(
     def scripted(*_, **__):
         return Evaluation({"R@100": next(scores), "mR@100": 0}, {}, 1, 0)
 
-    monkeypatch.setattr(validation, "evaluate_split", scripted)
+    monkeypatch.setattr("sgg_jax.evaluation.splits.Evaluator.evaluate", scripted)
     changes = {
         "steps": 1000,
         "validation.every": 50,

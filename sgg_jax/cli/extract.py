@@ -1,4 +1,4 @@
-"""Compute a dataset's features and write them to a feature store."""
+"""Compute a dataset's features, or read your own, and write a feature store."""
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--dataset", required=True, help="a dataset folder, tfds:visual_genome or tfds:vrd")
     add(
         "--extractor",
-        default="resnet50",
         help="resnet50 (the default), resnet18, a detector's .pth, a run folder, or layout, "
         "which needs no photos",
     )
+    add("--features", metavar="FOLDER", help="your own: IMAGE_ID.npz files, or bottom-up TSV files")
     add("--out", required=True, metavar="STORE", help="the HDF5 file to write")
     add("--vocabulary", metavar="FILE", help="a .pth's class names, such as VG-SGG-dicts.json")
     add("--precision", choices=get_args(Precision), help="default: bfloat16, or the run's")
@@ -28,5 +28,15 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--max-detections", type=int, metavar="N", help="default: 80")
     add("--training-pairs", type=int, metavar="N", help="unions an image; default: 512 KB's worth")
     add("--only-detections", action="store_true", help="leave out the annotated boxes' features")
-    store = sgg_jax.extract_store(**vars(parser.parse_args(argv)))
+    options = vars(parser.parse_args(argv))
+    dataset, features, out, overwrite = map(
+        options.pop, ("dataset", "features", "out", "overwrite")
+    )
+    if features is None:
+        extractor = options.pop("extractor") or "resnet50"
+        store = sgg_jax.extract_store(dataset, extractor, out, overwrite, **options)
+    elif given := [name for name, value in options.items() if value not in (None, False)]:
+        parser.error(f"--{given[0].replace('_', '-')} would be ignored with --features")
+    else:
+        store = sgg_jax.store_features(dataset, features, out, overwrite)
     print(f"wrote {store} ({readable_size(store.stat().st_size)})")

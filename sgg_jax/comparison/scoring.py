@@ -53,7 +53,7 @@ def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
 
 def _digest(run: Run, effect: str, test: Test) -> str:
     """Of everything that a result depends on."""
-    with run.store(test.data) as store:
+    with run.inputs.store(test.data) as store:
         about = version("sgg-jax"), store.identity(), test[1:], effect, run.adjustment, run.config
     digest = hashlib.sha256(msgspec.json.encode([about, fusion_probe(run.model)]))
     for array in jax.tree.leaves(run.variables):

@@ -11,7 +11,7 @@ import numpy as np
 from sgg_jax.data.dataset import Box, Side, parse_record
 from sgg_jax.data.detections import DetectionsRecord
 from sgg_jax.data.photos import displayed_size
-from sgg_jax.data.scenes import FeatureSpec, ImageId, Scene
+from sgg_jax.data.scenes import ImageId, Scene
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 
@@ -47,17 +47,18 @@ def described_image(entry: Mapping[str, Any]) -> Scene:
 
 
 def with_given_boxes(
-    image: Scene, entry: Mapping[str, Any], vocabulary: Vocabulary, task: str, spec: FeatureSpec
+    image: Scene, entry: Mapping[str, Any], vocabulary: Vocabulary, task: str, finds_labels: bool
 ) -> Scene:
-    """Returns `image` with the boxes of `entry`, for a run of `task` on features of `spec`.
+    """Returns `image` with the boxes of `entry`, for a run of `task`.
 
+    `finds_labels` says that an SGDet run can do without a detector's labels.
     A box with no label gets 0, and one with no score gets 1. Relations are never read, nor labels
     where the task is to find them.
     """
     fields = {key: value for key, value in entry.items() if value is not None}
     count = len(parse_record(fields, _Boxes).boxes)
     labelled = "labels" in fields and task != "sgcls"
-    if count and not (labelled or task == "sgcls" or (task == "sgdet" and spec.detector_logits)):
+    if count and not (labelled or task == "sgcls" or (task == "sgdet" and finds_labels)):
         raise SggError("has no `labels`, which this run needs with its boxes")
     if not labelled:
         fields["labels"] = [vocabulary.objects[0]] * count

@@ -16,9 +16,10 @@ import numpy as np
 import xxhash
 from jaxtyping import UInt64
 
+from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.scenes import ImageId, Scene, offsets
 from sgg_jax.data.vocabulary import Vocabulary
-from sgg_jax.errors import SggError
+from sgg_jax.errors import SggError, located
 
 _STEPS = 4096  # across an image
 _MOST_REPEATED = 0.05
@@ -60,6 +61,15 @@ def check_unseen(scenes: Iterable[Scene], vocabulary: Vocabulary, seen: Hashes, 
             f"{len(found):,} of its scenes are also among {where}, so its scores would be too "
             f"high. Keep each scene in one split. The first have the ids {names}"
         )
+
+
+def check_splits(dataset: Dataset, name: object) -> None:
+    """Raises if the training split shares a scene with another."""
+    trained = scene_hashes(dataset.splits.get("train", ()), dataset.vocabulary)
+    for split in (split for split in dataset.splits if split != "train"):
+        with located(f"{name}, {split} split"):
+            scenes, where = dataset.splits[split], "those of the train split"
+            check_unseen(scenes, dataset.vocabulary, trained, where)
 
 
 def _hashed(scenes: Iterable[Scene], vocabulary: Vocabulary) -> _Hashed:

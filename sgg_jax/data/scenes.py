@@ -15,6 +15,8 @@ from sgg_jax.errors import SggError
 
 ImageId = int | str
 Count = TypeVar("Count", int, np.ndarray)
+# In place of an extractor's name: a user's own features, with their unions or with layout's.
+USERS_UNIONS, USERS_BOXES = "user", "user and layout"
 _UNSCALED = np.ones(4, np.float32)
 
 
@@ -105,10 +107,16 @@ class FeatureSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     detector_logits: bool  # for the annotated boxes; detections always have them
     weights: str = ""  # a digest of the network's, where the features come from photos
 
+    @property
+    def is_users_own(self) -> bool:
+        return self.extractor in (USERS_UNIONS, USERS_BOXES)
+
     def __str__(self) -> str:
-        return f"{self.extractor} features" + (
-            f" of weights {self.weights}" if self.weights else ""
-        )
+        if self.is_users_own:  # these are known only by their shapes
+            logits = "with" if self.detector_logits else "no"
+            widths = f"{self.roi_dim} a box, {self.union_dim} a pair, {logits} logits"
+            return f"{self.extractor} features ({widths})"
+        return f"{self.extractor} features" + f" of weights {self.weights}" * bool(self.weights)
 
     def scale(self, scene: Scene) -> Float[np.ndarray, "4"]:
         """As in the reference, a model on photos reads boxes in the resized photo's pixels."""

@@ -233,7 +233,7 @@ class Store:
         if split not in self.splits:
             raise SggError(f"{self.name}: has no {split!r} split, only {', '.join(self.splits)}")
         if not self._detections and not self._annotated:
-            raise SggError(f"{self.name}: was made with --only-detections, so it serves only SGDet")
+            raise SggError(f"{self.name}: holds detections alone, so it serves only SGDet")
         with self._reading():
             if self._detections and DETECTIONS not in self._file[split]:
                 raise SggError(

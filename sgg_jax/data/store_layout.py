@@ -46,7 +46,8 @@ class Contents:
     detections: DetectionRoom | None = None
     photos: str = ""
     weights: bytes = b""
-    made_with: Any = None  # whatever else must be the same for the work to go on
+    made_with: Any = None  # whatever else must be the same for the work to be resumed
+    resumable: bool = True
 
     def size(self) -> int:
         """In bytes, less the annotations. With a detector it is an upper bound."""

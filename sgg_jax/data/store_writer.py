@@ -79,8 +79,8 @@ def write_store_file(target: Path, contents: Contents, extract: Extract, overwri
 
 def _finish(partial: Path, contents: Contents, extract: Extract, start_over: bool) -> None:
     found, done = _unfinished(partial, start_over)
-    if found != plan_of(contents):
-        if done and not start_over:
+    if (other := found != plan_of(contents)) or not contents.resumable:
+        if other and done and not start_over:
             raise SggError(
                 f"{partial}: is unfinished work with other data or options; repeat the command "
                 "that began it, or pass --overwrite to discard it"
@@ -104,7 +104,7 @@ def _finish(partial: Path, contents: Contents, extract: Extract, start_over: boo
         try:
             _fill(file, contents, extract, show_progress=True)
         except BaseException:
-            if not done and not file[PROGRESS][()]:
+            if not contents.resumable or not (done or file[PROGRESS][()]):
                 partial.unlink()
             raise
 

@@ -1,7 +1,7 @@
 """Scores a model on a split of a store."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from sgg_jax.evaluation.curve import Curve
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.matching import Protocol
-from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
+from sgg_jax.evaluation.metrics import KS, Evaluation, evaluate_graphs
 from sgg_jax.evaluation.readings import Reading, for_each_seed, softmax_draws, to_graph
 from sgg_jax.evaluation.saving import NO_FILES, PredictionFiles
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
@@ -26,80 +26,90 @@ from sgg_jax.models.building import Variables
 from sgg_jax.settings import Task
 
 
-def evaluate_split(
-    predictor: Predictor,
-    variables: Variables,
-    split: Split,
-    *,
-    task: Task,
-    model_vocabulary: Vocabulary,
-    examples: Examples | None = None,
-    among: Devices | None = None,
-    vrd: int | None = None,
-    zero_shot: ZeroShot | None = None,
-    batch_size: int | None = None,
-    seeds: Sequence[int] | None = None,
-    training_counts: Int[np.ndarray, " predicates"] | None = None,
-    adjustment: float = 0,
-    curve: bool = False,
-    outcomes: bool = False,
-    files: PredictionFiles = NO_FILES,
-) -> Evaluation:
-    """Scores in the split's numbering, extended by the classes that only the model has.
+@dataclass(frozen=True)
+class Request:
+    """What an evaluation should measure and write, beyond the plain metrics."""
 
-    The processes of `among` share the scenes.
-    `examples` stand in for the split's own. Without `seeds`, the seed is 0 and there is no
-    spread or oracle recall. An `adjustment` and the `curve` of all strengths, which is the first
-    seed's, need the `training_counts` of the model's predicates.
-    """
-    classes = split.vocabulary.extended(model_vocabulary.objects, model_vocabulary.predicates)
-    from_model, same_classes = Renumbering(model_vocabulary, classes), classes == model_vocabulary
-    protocol, source = Protocol(task, vrd), split if examples is None else examples
-    translated = TranslatedSplit(source, split.vocabulary, model_vocabulary, task == "predcls")
+    vrd: int | None = None
+    zero_shot: ZeroShot | None = None
+    seeds: Sequence[int] | None = None  # without any, the seed is 0, with no oracle recall
+    adjustment: float = 0.0
+    curve: bool = False  # the recalls at every strength of adjustment, under the first seed
+    outcomes: bool = False  # each true relation's ranks
+    batch_size: int | None = None
+    files: PredictionFiles = NO_FILES
 
-    process, processes = (among.process, among.processes) if among else (0, 1)
-    own = np.arange(process, len(split), processes)
-    counts = split.object_counts[own]
 
-    def renumbered(graph: Graph) -> Graph:
-        if same_classes:
-            return graph
-        labels, triples = from_model.labels[graph.labels], from_model.relations(graph.triples)
-        return replace(graph, labels=labels, triples=triples)
+@dataclass(frozen=True)
+class Evaluator:
+    """Scores one model's weights. Its `vocabulary` may differ from a split's."""
 
-    def best_predicates(reading: Reading) -> Graph:
-        return renumbered(to_graph(reading, 0, protocol.per_pair))
+    predictor: Predictor
+    task: Task
+    vocabulary: Vocabulary
+    training_counts: Int[np.ndarray, " predicates"]  # for logit adjustment
+    among: Devices | None = None  # whose processes share the scenes
 
-    predicates, summed = split.vocabulary.predicates, among.summed if among else None
-    if training_counts is None:
-        training_counts = np.zeros(len(model_vocabulary.predicates), int)
-    weights_at = partial(predictor.adjustment_weights, training_counts)
-    weights = weights_at(adjustment)
-    traced = Curve(weights_at, predicates, protocol, best_predicates) if curve else None
+    def evaluate(
+        self,
+        variables: Variables,
+        split: Split,
+        request: Request | None = None,
+        examples: Examples | None = None,
+    ) -> Evaluation:
+        """Returns the metrics, in the split's classes extended by those that only the model has.
 
-    def predicted() -> Iterator[tuple[Scene, Samples]]:
-        read = predictor.read(variables, translated, counts, own, batch_size, seeds or [0])
-        for index, unadjusted in tqdm(
-            read, split.name, len(own), leave=False, unit="scene", disable=None
-        ):
-            scene, readings = split.scene(index), [one.adjusted(weights) for one in unadjusted]
-            if traced:
-                traced.add(scene, unadjusted[0])
-            graphs = [
-                renumbered(to_graph(reading, per_pair=protocol.per_pair)) for reading in readings
-            ]
-            files.add_graph(graphs[0], classes)
-            files.add_readings(for_each_seed(readings, seeds or [0]), model_vocabulary)
-            draws = (
-                softmax_draws(readings[0], seeds) if seeds and len(seeds) > len(readings) else []
-            )
-            yield scene, Samples(graphs, [renumbered(graph) for graph in draws])
+        `examples` take the place of the split's own.
+        """
+        request = request or Request()
+        seeds, protocol = request.seeds or [0], Protocol(self.task, request.vrd)
+        classes = split.vocabulary.extended(self.vocabulary.objects, self.vocabulary.predicates)
+        renumbered, predicates = self._renumbering(classes), split.vocabulary.predicates
+        summed = self.among.summed if self.among else None
 
-    if seeds or outcomes:
-        result = evaluate_samples(
-            predicted(), seeds or [0], predicates, protocol, zero_shot, outcomes
+        def graph_of(reading: Reading, depth: int = max(KS)) -> Graph:
+            return renumbered(to_graph(reading, depth, protocol.per_pair))
+
+        weights_at = partial(self.predictor.adjustment_weights, self.training_counts)
+        weights, best_only = weights_at(request.adjustment), partial(graph_of, depth=0)
+        curve = Curve(weights_at, predicates, protocol, best_only) if request.curve else None
+
+        def predicted() -> Iterator[tuple[Scene, Samples]]:
+            for scene, unadjusted in self._predict(variables, split, examples, request):
+                if curve:
+                    curve.add(scene, unadjusted[0])
+                readings = [one.adjusted(weights) for one in unadjusted]
+                graphs = list(map(graph_of, readings))
+                request.files.add_graph(graphs[0], classes)
+                request.files.add_readings(for_each_seed(readings, seeds), self.vocabulary)
+                draws = softmax_draws(readings[0], seeds) if len(seeds) > len(readings) else []
+                yield scene, Samples(graphs, list(map(renumbered, draws)))
+
+        scoring = predicates, protocol, request.zero_shot
+        if request.seeds or request.outcomes:
+            result = evaluate_samples(predicted(), seeds, *scoring, request.outcomes)
+        else:
+            graphs = ((scene, samples.graphs[0]) for scene, samples in predicted())
+            result = evaluate_graphs(graphs, *scoring, summed)
+        return replace(result, adjustment_curve=curve.points(summed) if curve else None)
+
+    def _predict(
+        self, variables: Variables, split: Split, examples: Examples | None, request: Request
+    ) -> Iterator[tuple[Scene, list[Reading]]]:
+        """Yields this process's scenes, each with its readings."""
+        source, among = split if examples is None else examples, self.among
+        source = TranslatedSplit(source, split.vocabulary, self.vocabulary, self.task == "predcls")
+        own = np.arange(among.process if among else 0, len(split), among.processes if among else 1)
+        options = request.batch_size, request.seeds or [0]
+        found = self.predictor.read(variables, source, split.object_counts[own], own, *options)
+        bar = tqdm(found, split.name, len(own), leave=False, unit="scene", disable=None)
+        return ((split.scene(index), readings) for index, readings in bar)
+
+    def _renumbering(self, classes: Vocabulary) -> Callable[[Graph], Graph]:
+        """Returns a function from a graph in the model's classes to the same graph in these."""
+        if classes == self.vocabulary:
+            return lambda graph: graph
+        numbers = Renumbering(self.vocabulary, classes)
+        return lambda graph: replace(
+            graph, labels=numbers.labels[graph.labels], triples=numbers.relations(graph.triples)
         )
-    else:
-        graphs = ((scene, samples.graphs[0]) for scene, samples in predicted())
-        result = evaluate_graphs(graphs, predicates, protocol, zero_shot, summed)
-    return replace(result, adjustment_curve=traced.points(summed) if traced else None)

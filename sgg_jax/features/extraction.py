@@ -11,14 +11,14 @@ from tqdm import tqdm
 
 from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.detections import read_detections, with_supplied_logits
-from sgg_jax.data.overlap import check_unseen, scene_hashes
+from sgg_jax.data.overlap import check_splits
 from sgg_jax.data.pairs import assigned_labels, assigned_pairs, sample_pairs
 from sgg_jax.data.photos import Photos, check_photo
 from sgg_jax.data.scenes import Example, Scene, scene_seed, union_count, union_rows
 from sgg_jax.data.store import store_file
 from sgg_jax.data.store_layout import Contents, DetectionRoom
 from sgg_jax.data.store_writer import Seen, check_vacant, write_store_file
-from sgg_jax.errors import SggError, located
+from sgg_jax.errors import SggError
 from sgg_jax.features import layout
 from sgg_jax.features.extractors import Detector, Extractor, View
 from sgg_jax.formats.named import dataset_of, lasting_name, photos_of
@@ -64,7 +64,7 @@ def extract_store(
     check_vacant(target, overwrite)
 
     scenes = dataset_of(str(dataset))
-    _check_splits(scenes, dataset)
+    check_splits(scenes, dataset)
     supplied = read_detections(Path(detections).expanduser(), scenes) if detections else None
     network = None
     if not is_layout:
@@ -91,15 +91,6 @@ def extract_store(
         extract = partial(_from_layout, contents, supplied)
     write_store_file(target, contents, extract, overwrite)
     return target
-
-
-def _check_splits(dataset: Dataset, name: str | Path) -> None:
-    if len(dataset.splits) > 1:
-        trained = scene_hashes(dataset.splits.get("train", ()), dataset.vocabulary)
-        for split in (split for split in dataset.splits if split != "train"):
-            with located(f"{name}, {split} split"):
-                scenes, where = dataset.splits[split], "those of the train split"
-                check_unseen(scenes, dataset.vocabulary, trained, where)
 
 
 def _room(

@@ -134,11 +134,10 @@ def _read_by(settings: Settings) -> set[str]:
 
 
 def check_features(settings: Settings, spec: FeatureSpec) -> None:
-    if settings.model.head == "frequency" and settings.task == "sgcls" and not spec.detector_logits:
-        raise SggError(
-            "FREQ in sgcls takes its labels from a detector, "
-            f"and {spec.extractor} features have none"
-        )
+    # Our own extractors' detections always have logits.
+    lacking = settings.task == "sgcls" or (settings.task == "sgdet" and spec.is_users_own)
+    if settings.model.head == "frequency" and lacking and not spec.detector_logits:
+        raise SggError(f"FREQ in {settings.task} needs a detector's labels, and {spec} have none")
 
 
 def check_effect(settings: Settings, effect: Effect) -> None:

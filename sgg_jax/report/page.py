@@ -19,8 +19,9 @@ from sgg_jax.report import run_figures
 from sgg_jax.report.comparison_tables import Table, as_csv, as_latex, as_markdown, subject, tables
 from sgg_jax.result_files import check_outputs, report_files
 from sgg_jax.runs.curves import logged_curves
+from sgg_jax.runs.inputs import SceneInput
 from sgg_jax.runs.loading import load_run
-from sgg_jax.runs.run import Run, SceneInput
+from sgg_jax.runs.run import Run
 from sgg_jax.settings import Settings
 
 _MOST_PER_SECTION = 4  # of the figures that are drawn for each row
@@ -147,7 +148,7 @@ def _on_a_scene(
     models = {row.model: row.runs[0] for row in comparison.rows if wanted(row.settings)}
     for name, path in list(models.items())[:_MOST_PER_SECTION]:
         run = load_run(path, trust_code=True)  # the comparison has already run its code
-        with run.store(comparison.data) as store:
+        with run.inputs.store(comparison.data) as store:
             counts = store[comparison.split].object_counts
         index = int(np.where(counts > 1, np.abs(counts - _TYPICAL_BOXES), np.inf).argmin())
         if counts[index] > 1:

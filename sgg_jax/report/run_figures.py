@@ -12,7 +12,8 @@ from sgg_jax.data.scenes import ordered_pairs
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.readings import Reading
 from sgg_jax.report.style import BLUE, GREEN, GREY, RED, panels, shortened, styled
-from sgg_jax.runs.run import Run, SceneInput
+from sgg_jax.runs.inputs import SceneInput
+from sgg_jax.runs.run import Run
 
 _BRANCHES = {"context (C)": BLUE, "union box (V)": GREEN, "labels (Z)": RED}
 _PLAUSIBLE = 0.05  # of the way from the least likely pair's score to the likeliest's

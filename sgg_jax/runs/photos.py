@@ -56,7 +56,7 @@ def predict_photos(
     paths, faults = find_photos([photos] if isinstance(photos, str | Path) else photos)
     if not paths:
         raise _failure(faults or ["no photo was given"])
-    ids, extractor = photo_ids(paths), run.extractor
+    ids, extractor = photo_ids(paths), run.inputs.extractor
     given = None if boxes is None else BoxFile(boxes, paths)
     finder = None if given else extractor.detector(detector, max_detections)
 
@@ -70,7 +70,7 @@ def predict_photos(
             if entry:
                 with located(entry.place):
                     scene = with_given_boxes(
-                        scene, entry.fields, run.vocabulary, task, run.features
+                        scene, entry.fields, run.vocabulary, task, run.features.detector_logits
                     )
             view = View(extractor, scene, photo, finder)
             if finder and task == "sgdet":

@@ -1,7 +1,7 @@
 """A trained model: its predictions and its scores."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +11,8 @@ import flax.linen as nn
 import numpy as np
 from jaxtyping import Float, Int
 
-from sgg_jax.data.given_boxes import described_image, with_given_boxes
-from sgg_jax.data.photos import photos_in, scene_photo
 from sgg_jax.data.scenes import Example, FeatureSpec, Scene
-from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import Statistics
-from sgg_jax.data.store import Store
 from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.devices import Devices
@@ -27,21 +23,16 @@ from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.readings import Reading, for_each_seed, uncertainty_record
 from sgg_jax.evaluation.saving import saving_predictions
 from sgg_jax.evaluation.seeds import checked_seeds
-from sgg_jax.evaluation.splits import evaluate_split
+from sgg_jax.evaluation.splits import Evaluator, Request
 from sgg_jax.evaluation.zero_shot import ZeroShot
-from sgg_jax.features import layout
-from sgg_jax.features.completion import with_every_union
-from sgg_jax.features.extractors import Extractor, View
-from sgg_jax.features.loading import run_network
 from sgg_jax.models.building import Variables
 from sgg_jax.models.compatibility import check_effect
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.result_files import check_outputs
 from sgg_jax.runs.held_out import TrainingScenes
+from sgg_jax.runs.inputs import RunInputs, SceneInput
 from sgg_jax.runs.records import graph_record
 from sgg_jax.settings import AdjustmentSettings, Effect, Settings, checked
-
-SceneInput = Example | Mapping[str, Any]
 
 
 @dataclass
@@ -70,16 +61,8 @@ class Run:
         return {"params": self.params, AVERAGES: self.averages}
 
     @cached_property
-    def extractor(self) -> Extractor:
-        """What computes this run's kind of features, from its own copy of any weights."""
-        if self.features.weights:
-            return Extractor(run_network(self.path), self.vocabulary)
-        if self.features != layout.SPEC:
-            raise SggError(
-                f"{self.path}: reads {self.features}, which no photo or box can give; train on a "
-                "store from extract.py, or in Python pass one of `run.examples()`"
-            )
-        return Extractor(None, self.vocabulary)
+    def inputs(self) -> RunInputs:
+        return RunInputs(self.path, self.config, self.features, self.vocabulary)
 
     def effect(
         self, kind: str | None = None, baseline: str | None = None, subtract: str | None = None
@@ -138,7 +121,7 @@ class Run:
 
     def _best_strength(self, effect: Effect, data: str | Path | None) -> float:
         if data is not None:
-            with self.store(data) as store:
+            with self.inputs.store(data) as store:
                 data = data if "val" in store.splits else None
         plain = self.adjusted(0)
         scored = plain.evaluate("val", data=data, effect=effect, curve=True, unfinished=True)
@@ -148,8 +131,8 @@ class Run:
         self, split: str = "test", data: str | Path | None = None, photos: str | Path | None = None
     ) -> TranslatedSplit:
         """The scenes of a split with their features, ready for `predict`."""
-        store = self.store(data)
-        scenes = with_every_union(store, store[split], self._photos(data, photos))
+        store = self.inputs.store(data)
+        scenes = self.inputs.examples(store, store[split], data, photos)
         return TranslatedSplit(
             scenes, store.vocabulary, self.vocabulary, self.config.task == "predcls"
         )
@@ -165,9 +148,10 @@ class Run:
     ) -> dict[str, Any]:
         """The best triples, one a pair, as a line of a predictions file.
 
-        `scene` is one of `examples`, or a dictionary in the dataset format.
+        `scene` is one of `examples`, or a dictionary in the dataset format. For a run on your own
+        features, it also holds those, as `roi` and any `union` and `logits`.
         """
-        example = self._example(scene)
+        example = self.inputs.example(scene)
         reading = self.scores(example, effect, seed)
         return graph_record(example.scene, reading, self.vocabulary, self.config.task, top_k)
 
@@ -185,7 +169,7 @@ class Run:
     def internals(self, scene: SceneInput) -> dict[str, Float[np.ndarray, "pairs ..."]]:
         """For each pair, with no effect or adjustment: the causal head's `contributions` of C, V
         and Z to each logit, and PUM's `log_variance`."""
-        return self.predictor("none").internals(self.variables, self._example(scene))
+        return self.predictor("none").internals(self.variables, self.inputs.example(scene))
 
     def evaluate(
         self,
@@ -215,47 +199,33 @@ class Run:
                 f"{self.path}: is unfinished, at step {self.stopped_at:,}. Run its training "
                 "command to resume it, or pass --unfinished to score it as it is"
             )
-        predictor = self.predictor(effect)
+        counts = self._training_counts(needed=curve)
+        evaluator = Evaluator(self.predictor(effect), self.config.task, self.vocabulary, counts)
         chosen = None if seeds is None else checked_seeds(seeds)
         if save_predictions is not None and len(chosen or ()) > 1:
             raise SggError("a predictions file holds one prediction an image; give one seed")
         check_outputs(
             [(save_predictions, "predictions"), (save_uncertainty, "uncertainty")], [zero_shot]
         )
-        with self.store(data) as store:
+        with self.inputs.store(data) as store:
             scenes = store[split]
             with located(f"{store.name}, {split} split"):
                 self.training_scenes.check_held_out(scenes, own_store=data is None)
             strength = self.strength(effect, data)
-            examples = with_every_union(store, scenes, self._photos(data, photos))
+            examples = self.inputs.examples(store, scenes, data, photos)
             unseen = self._zero_shot(store.vocabulary, zero_shot)
             with (
                 saving_predictions(save_predictions, save_uncertainty) as files,
                 located(f"{store.name}, {split} split"),
                 explaining_memory("Lower --batch-size, or give fewer --seeds"),
             ):
-                return evaluate_split(
-                    predictor,
-                    self.variables,
-                    scenes,
-                    task=self.config.task,
-                    model_vocabulary=self.vocabulary,
-                    examples=examples,
-                    vrd=vrd,
-                    zero_shot=unseen,
-                    batch_size=batch_size,
-                    seeds=chosen,
-                    training_counts=self._training_counts(needed=curve),
-                    adjustment=strength,
-                    curve=curve,
-                    outcomes=outcomes,
-                    files=files,
-                )
+                request = Request(vrd, unseen, chosen, strength, curve, outcomes, batch_size, files)
+                return evaluator.evaluate(self.variables, scenes, request, examples)
 
     def _readings(
         self, scene: SceneInput, effect: str | Effect | None, seeds: Iterable[int]
     ) -> list[Reading]:
-        [(_, readings)] = self.read_each([self._example(scene)], effect, checked_seeds(seeds))
+        [(_, readings)] = self.read_each([self.inputs.example(scene)], effect, checked_seeds(seeds))
         return readings
 
     def read_each(
@@ -293,30 +263,6 @@ class Run:
             check_effect(self.config, effect)
             self._predictors[effect] = Predictor(self.model, self.features, effect, Devices())
         return self._predictors[effect]
-
-    def store(self, data: str | Path | None = None) -> Store:
-        """The store trained on, or another with the same kind of features."""
-        store = open_store(self.config.data if data is None else data, self.config.task == "sgdet")
-        if store.spec != self.features:
-            maker = self.path if self.features.weights else self.features.extractor
-            raise SggError(
-                f"{store.name}: has {store.spec}, but the run needs {self.features}; "
-                f"make a store with --extractor {maker}"
-            )
-        return store
-
-    def _photos(self, data: str | Path | None, photos: str | Path | None) -> str | Path | None:
-        if photos is not None and self.config.task != "sgdet":
-            raise SggError("--photos would be ignored: only SGDet reads photos")
-        return photos or (self.config.photos if data is None else None)
-
-    def _example(self, scene: SceneInput) -> Example:
-        if isinstance(scene, Example):
-            return scene
-        image, task = described_image(scene), self.config.task
-        image = with_given_boxes(image, scene, self.vocabulary, task, self.features)
-        photo = scene_photo(photos_in(Path()), image) if self.extractor.network else None
-        return View(self.extractor, image, photo).given(image, as_detections=task == "sgdet")
 
     def _zero_shot(self, classes: Vocabulary, listed: str | Path | None) -> ZeroShot | None:
         if listed is None and not len(self.statistics.seen_triples):

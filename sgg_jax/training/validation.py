@@ -10,7 +10,7 @@ from sgg_jax.errors import located
 from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
-from sgg_jax.evaluation.splits import evaluate_split
+from sgg_jax.evaluation.splits import Evaluator, Request
 from sgg_jax.features.completion import with_every_union
 from sgg_jax.models.building import Variables
 from sgg_jax.runs.progress import Progress
@@ -29,11 +29,11 @@ class Validator:
         split: Split,
         devices: Devices,
     ) -> None:
-        self._settings, self._split, self._devices = settings, split, devices
-        self._counts = training.predicate_counts()
+        self._settings, self._split = settings, split
         self._effect = Effect.of(settings, settings.validation.effect)
-        self._predictors = {
-            effect: Predictor(model, store.spec, effect, devices.local())
+        about = settings.task, store.vocabulary, training.predicate_counts(), devices
+        self._evaluators = {
+            effect: Evaluator(Predictor(model, store.spec, effect, devices.local()), *about)
             for effect in {self._effect, Effect.of(settings)}
         }
         self._examples = with_every_union(store, split, settings.photos, devices.local(), keep=True)
@@ -69,15 +69,6 @@ class Validator:
         return best_point(curve or (), self._settings.adjustment.metric)["strength"]
 
     def _evaluate(self, variables: Variables, effect: Effect) -> Evaluation:
-        settings = self._settings
-        return evaluate_split(
-            self._predictors[effect],
-            variables,
-            self._split,
-            task=settings.task,
-            model_vocabulary=self._split.vocabulary,
-            examples=self._examples,
-            among=self._devices,
-            training_counts=self._counts,
-            curve=settings.adjustment.is_chosen() and effect == Effect.of(settings),
-        )
+        curve = self._settings.adjustment.is_chosen() and effect == Effect.of(self._settings)
+        evaluator = self._evaluators[effect]
+        return evaluator.evaluate(variables, self._split, Request(curve=curve), self._examples)

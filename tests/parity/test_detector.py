@@ -89,7 +89,7 @@ def test_the_detectors_own_head_and_its_detections(detector):
 
 
 def test_the_relation_models_own_heads(imported):
-    network = imported["predcls"].extractor.network
+    network = imported["predcls"].inputs.extractor.network
     sight = network.look(PHOTO, SCENE, detecting=True)
     assert_matches(network.objects(sight, SCENE)[0], EXPECTED["relation.roi_features"])
     unions = network.unions(sight, SCENE, EXPECTED["pairs"])

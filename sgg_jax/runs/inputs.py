@@ -1,0 +1,93 @@
+"""Turns what a user has, a store or a described scene, into the examples that a run reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sgg_jax.data.given_boxes import described_image, with_given_boxes
+from sgg_jax.data.photos import photos_in, scene_photo
+from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene
+from sgg_jax.data.sources import open_store
+from sgg_jax.data.store import Split, Store
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.errors import SggError, located
+from sgg_jax.features import layout
+from sgg_jax.features.completion import with_every_union
+from sgg_jax.features.extractors import Extractor, View
+from sgg_jax.features.loading import run_network
+from sgg_jax.features.user_arrays import FEATURE_KEYS, Arrays, user_example
+from sgg_jax.settings import Settings
+
+SceneInput = Example | Mapping[str, Any]
+
+
+@dataclass
+class RunInputs:
+    path: Path
+    config: Settings
+    features: FeatureSpec
+    vocabulary: Vocabulary
+
+    @cached_property
+    def extractor(self) -> Extractor:
+        """Computes this run's kind of features, with the run's own copy of any weights."""
+        if self.features.weights:
+            return Extractor(run_network(self.path), self.vocabulary)
+        if self.features.is_users_own:
+            raise SggError(
+                f"{self.path}: reads your own features, which it cannot compute from a photo. In "
+                "Python, give `run.predict` a scene with its `roi`"
+            )
+        if self.features != layout.SPEC:
+            raise SggError(
+                f"{self.path}: reads {self.features}, which no photo or box can give; train on a "
+                "store from `sgg extract`, or in Python pass one of `run.examples()`"
+            )
+        return Extractor(None, self.vocabulary)
+
+    def store(self, data: str | Path | None = None) -> Store:
+        """Opens the store trained on, or another with the same kind of features."""
+        store = open_store(self.config.data if data is None else data, self.config.task == "sgdet")
+        if store.spec != (needed := self.features):
+            maker = f"--extractor {self.path if needed.weights else needed.extractor}"
+            raise SggError(
+                f"{store.name}: has {store.spec}, but the run needs {needed}; make a store with "
+                f"{'--features like those' if needed.is_users_own else maker}"
+            )
+        return store
+
+    def examples(
+        self, store: Store, split: Split, data: str | Path | None, photos: str | Path | None
+    ) -> Examples:
+        """Returns the split's examples with every union. `data` is what named the store."""
+        if photos is not None and self.config.task != "sgdet":
+            raise SggError("--photos would be ignored: only SGDet reads photos")
+        photos = photos or (self.config.photos if data is None else None)
+        return with_every_union(store, split, photos)
+
+    def example(self, scene: SceneInput) -> Example:
+        """Returns a scene with its features, which are computed unless they are the user's own."""
+        if isinstance(scene, Example):
+            return scene
+        arrays = {key: scene[key] for key in FEATURE_KEYS if scene.get(key) is not None}
+        entry = {key: value for key, value in scene.items() if key not in arrays}
+        image, task = described_image(entry), self.config.task
+        if self.features.is_users_own:
+            return self._with_arrays(image, entry, arrays)
+        if arrays:
+            raise SggError(f"`{next(iter(arrays))}` would be ignored: the run has {self.features}")
+        image = with_given_boxes(image, entry, self.vocabulary, task, self.features.detector_logits)
+        photo = scene_photo(photos_in(Path()), image) if self.extractor.network else None
+        return View(self.extractor, image, photo).given(image, as_detections=task == "sgdet")
+
+    def _with_arrays(self, image: Scene, entry: Mapping[str, Any], arrays: Arrays) -> Example:
+        task, spec = self.config.task, self.features
+        image = with_given_boxes(image, entry, self.vocabulary, task, finds_labels=True)
+        if task == "predcls":  # which never reads logits
+            spec = msgspec.structs.replace(spec, detector_logits=False)
+        with located(f"image {image.image_id!r}"):
+            return user_example(image, arrays, spec, self.vocabulary, detected=task == "sgdet")
