@@ -13,13 +13,13 @@ from PIL import Image
 from random_weights import random_weights
 from workloads import BOX_COUNTS, VOCABULARY, random_scene
 
+from sgg_jax._internal.devices import Devices, Lane
+from sgg_jax.config.schema import Precision
 from sgg_jax.data.photos import photos_in
 from sgg_jax.data.scenes import Scene
-from sgg_jax.devices import Devices, Lane
-from sgg_jax.features.extractors import MAX_DETECTIONS, Extractor, View
+from sgg_jax.features.extractors import MAX_DETECTIONS, Extractor, ImageFeatures
 from sgg_jax.features.loading import network_for
 from sgg_jax.features.weights import Kind
-from sgg_jax.settings import Precision
 
 # Each workload's network, and how many unions of its own detections it computes, if it detects.
 WORKLOADS: dict[str, tuple[Kind, int | None]] = {
@@ -52,10 +52,14 @@ def extraction(name: str, precision: Precision) -> Callable[[Sequence[Scene]], l
         return np.arange(len(scene.boxes) * (len(scene.boxes) - 1) // 2)[:unions]
 
     def extract(scenes: Sequence[Scene]) -> list[object]:
-        def features(index: int, view: View) -> object:
-            return view.detected(sampler) if detector else view.features(scenes[index])
+        def features(index: int, image_features: ImageFeatures) -> object:
+            return (
+                image_features.detected(sampler)
+                if detector
+                else image_features.features(scenes[index])
+            )
 
-        return list(extractor.map_views(features, scenes, photos_in(Path()), detector))
+        return list(extractor.map_images(features, scenes, photos_in(Path()), detector))
 
     return extract
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var, jaxprs_in_params
 
-from sgg_jax.models.matmul import product
+from sgg_jax.ops.matmul import product
 
 # By unit, such as "images_per_second", and then by name.
 Figures = dict[str, dict[str, float]]

@@ -13,14 +13,14 @@ import numpy as np
 from measuring import Figures, matmul_rate, product_operations, timed
 from workloads import BOX_COUNTS, random_box_counts, write_random_store
 
-from sgg_jax.config import load_config, overridden, settings_from
+from sgg_jax._internal.devices import Devices
+from sgg_jax.config.loading import load_config, overridden, settings_from
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.statistics import count_statistics
-from sgg_jax.data.store import Store
-from sgg_jax.devices import Devices
+from sgg_jax.data.store.reading import Store
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import Evaluator, Request
 from sgg_jax.models.building import build_model, initial_variables
-from sgg_jax.settings import Effect
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.objective import supervised
 from sgg_jax.training.step import build_step, initial_state

@@ -21,8 +21,8 @@ import scoring
 from commands import megabytes, run_command
 from measuring import Figures
 
-from sgg_jax.devices import Devices
-from sgg_jax.outputs import write_json
+from sgg_jax._internal.devices import Devices
+from sgg_jax._internal.outputs import write_json
 from sgg_jax.process import tune_process
 
 

@@ -10,12 +10,12 @@ from commands import run_command
 from measuring import Figures, timed
 from workloads import BOX_COUNTS, VOCABULARY, random_scene
 
+from sgg_jax._internal.outputs import write_json
 from sgg_jax.data.scenes import Scene
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import evaluate_graphs
-from sgg_jax.evaluation.readings import Reading, to_graph
-from sgg_jax.outputs import write_json
+from sgg_jax.evaluation.predictions import Prediction, to_graph
 
 _TEST_IMAGES = 26_446
 
@@ -27,7 +27,7 @@ def _predicted(images: int) -> Iterator[tuple[Scene, Graph]]:
         scores = random.random((count * (count - 1), len(VOCABULARY.predicates) + 1), np.float32)
         yield (
             scene,
-            to_graph(Reading(index, scene.labels, np.ones(count), scene.boxes, scores, None)),
+            to_graph(Prediction(index, scene.labels, np.ones(count), scene.boxes, scores, None)),
         )
 
 

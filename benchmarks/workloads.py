@@ -8,8 +8,8 @@ import numpy as np
 
 from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.scenes import Features, FeatureSpec, Scene, ordered_pairs, union_count
-from sgg_jax.data.store_layout import Contents
-from sgg_jax.data.store_writer import Seen, write_store
+from sgg_jax.data.store.layout import Contents
+from sgg_jax.data.store.writing import SceneFeatures, write_store
 from sgg_jax.data.vocabulary import Vocabulary
 
 BOX_COUNTS = (4, 7, 9, 11, 12, 14, 17, 24)  # 12.25 on average, like VG150's 12.3
@@ -52,11 +52,11 @@ def write_random_store(
     # Rows are drawn from a pool, because drawing every number would take longer than the runs.
     pool = np.maximum(random.normal(size=(1024, FEATURE_DIM)), 0).astype(np.float16)
 
-    def extract(split: str, first: int) -> Iterator[Seen]:
+    def extract(split: str, first: int) -> Iterator[SceneFeatures]:
         for count in box_counts[split][first:]:
             roi, union = (random.choice(pool, n) for n in (count, union_count(count, directed)))
             logits = random.normal(size=(count, classes + 1))
-            yield Seen(Features(roi, union, logits))
+            yield SceneFeatures(Features(roi, union, logits))
 
     splits = {
         name: [random_scene(index, count, random, classes) for index, count in enumerate(counts)]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sgg_jax.comparison.comparing import compare
-    from sgg_jax.config import load_config
+    from sgg_jax.config.loading import load_config
     from sgg_jax.errors import SggError
     from sgg_jax.evaluation.prediction_files import evaluate_predictions
     from sgg_jax.features.extraction import extract_store
@@ -35,7 +35,7 @@ _MODULES = {
     "evaluate_predictions": "evaluation.prediction_files",
     "extract_store": "features.extraction",
     "import_checkpoint": "runs.imported",
-    "load_config": "config",
+    "load_config": "config.loading",
     "load_run": "runs.loading",
     "predict_photos": "runs.photos",
     "store_features": "features.user_store",

@@ -27,7 +27,7 @@ def needing(extra: str, purpose: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise SggError(
-            f"{purpose} needs {error.name}; in the checkout, run `pip install '.[{extra}]'`"
+            f"{purpose} needs {error.name}; install sgg-jax with its `{extra}` extra"
         ) from None
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from sgg_jax.locks import has_file_locks
+from sgg_jax._internal.locks import has_file_locks
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8

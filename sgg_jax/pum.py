@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Key
 
-from sgg_jax.losses import Targets, cross_entropy
+from sgg_jax.losses.cross_entropy import Targets, cross_entropy
 
 Keys = Key[Array, ""] | Key[Array, " pairs"]
 Classifier = Callable[[Array], Float[Array, "pairs predicates"]]  # of one sample

@@ -9,7 +9,7 @@ import pytest
 from helpers import random_records, tiny_config, write_dataset
 
 import sgg_jax
-from sgg_jax.devices import Devices
+from sgg_jax._internal.devices import Devices
 from sgg_jax.process import tune_process
 
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and commands inherit the variables

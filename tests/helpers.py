@@ -10,14 +10,14 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import sgg_jax
-from sgg_jax.config import overridden, settings_from
+from sgg_jax.config.loading import overridden, settings_from
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene
-from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import count_statistics
-from sgg_jax.data.store_arrays import checksum
+from sgg_jax.data.store.arrays import checksum
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.models.building import build_model, initial_variables, with_label_embeddings
 from sgg_jax.models.compatibility import ignored_settings
 from sgg_jax.training.monitor import Monitor

@@ -9,13 +9,13 @@ from helpers import tiny_config
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sgg_jax.config import settings_from
+from sgg_jax.config.loading import settings_from
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.packing import EMPTY, MAX_SHAPES, Shape, plan_batches
 from sgg_jax.data.pairs import annotated_pairs, sample_pairs
 from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene, union_pairs
-from sgg_jax.data.sources import open_store
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.training.batches import TrainingBatches
 
 

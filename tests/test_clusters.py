@@ -8,14 +8,14 @@ import sys
 import pytest
 
 from sgg_jax import SggError
-from sgg_jax.devices import join_processes
-from sgg_jax.locks import exclusive
-from sgg_jax.schedulers import own_gpus
+from sgg_jax._internal.devices import join_processes
+from sgg_jax._internal.locks import exclusive
+from sgg_jax._internal.schedulers import own_gpus
 
 # Holds the lock as a process on another machine, and is then killed.
 HOLDER = """
 import fcntl, pathlib, socket, sys
-from sgg_jax import locks
+from sgg_jax._internal import locks
 def flock(*_):
     raise OSError(37, "No locks available")
 fcntl.flock, socket.gethostname, locks._LEASE_SECONDS = flock, lambda: "another-node", 1.0
@@ -31,7 +31,7 @@ def test_without_flock_a_live_lock_holds_and_a_killed_ones_does_not(tmp_path, mo
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr("fcntl.flock", flock)
-    monkeypatch.setattr("sgg_jax.locks._LEASE_SECONDS", 1.0)
+    monkeypatch.setattr("sgg_jax._internal.locks._LEASE_SECONDS", 1.0)
     lock, pipe = tmp_path / ".lock", subprocess.PIPE
     with subprocess.Popen([sys.executable, "-c", HOLDER, lock], stdin=pipe, stdout=pipe) as holder:
         assert holder.stdout.readline()

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from helpers import assert_trees_close, first_batch, new_model, tiny_config
 
-from sgg_jax.config import settings_from
-from sgg_jax.data.sources import open_store
-from sgg_jax.devices import AXIS
+from sgg_jax._internal.devices import AXIS
+from sgg_jax.config.loading import settings_from
+from sgg_jax.config.schema import Effect
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.models.encoders.registry import ENCODERS
-from sgg_jax.settings import Effect
 from sgg_jax.training.objective import supervised
 
 HEADS = [

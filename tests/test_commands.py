@@ -79,7 +79,7 @@ def test_scoring_a_file_and_importing_the_package_load_no_heavy_library(dataset,
     ("line", "cause"),
     [
         ("train --config configs/none.py", "configs/none.py: no such file"),
-        ("train --config dist", r"data/vg150: no feature store.*extract.py.*dist.py:demo"),
+        ("train --config dist", r"data/vg150: no feature store.*sgg extract.*dist:demo"),
         ("train --config dist --config.data={dataset}", "no feature store there"),
         ("train --config dist --config.data={dataset}/val.jsonl", "not a readable feature store"),
         ("train --config dist:demo --config.stesp=3", "did you mean 'steps'"),
@@ -129,7 +129,7 @@ def test_a_mistake_gives_one_line_and_a_failing_status(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bad.jsonl").write_text("\n{image_id: 1}\n")
     (tmp_path / "typo.py").write_text(
-        "from sgg_jax.config import fusion_config\n"
+        "from sgg_jax.config.loading import fusion_config\n"
         "def get_config():\n    config = fusion_config('sum')\n"
         "    config.sed = 1\n    return config\n"
     )

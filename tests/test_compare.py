@@ -21,7 +21,7 @@ import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.comparison.entries import plan_entries
 from sgg_jax.comparison.published import published_beside
-from sgg_jax.config import settings_from
+from sgg_jax.config.loading import settings_from
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.fusion import contributions, dist_fusion
 from sgg_jax.report import comparison_figures, comparison_tables, run_figures

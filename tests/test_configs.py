@@ -6,10 +6,10 @@ from helpers import ROOT, SHIPPED, tiny_config
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config import PRESETS, fusion_config, overridden, settings_from
+from sgg_jax.config.loading import PRESETS, fusion_config, overridden, settings_from
+from sgg_jax.config.schema import Settings, flattened
 from sgg_jax.fusion import FUSIONS
 from sgg_jax.models.compatibility import check_settings
-from sgg_jax.settings import Settings, flattened
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -19,7 +19,7 @@ from PIL import Image
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.data.sources import open_store
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.formats.named import photos_of
 
 

@@ -12,9 +12,9 @@ from helpers import ROOT, random_records, tiny_config, write_dataset
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.data.sources import open_store
+from sgg_jax._internal.files import read_json
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.features.weights import Weights
-from sgg_jax.files import read_json
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
 
@@ -114,7 +114,7 @@ def test_a_partial_store_outlives_a_passing_error_of_the_file_system(
 
 
 def test_the_limit_on_a_json_file_counts_unpacked_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr("sgg_jax.files.MAX_JSON_BYTES", 1000)
+    monkeypatch.setattr("sgg_jax._internal.files.MAX_JSON_BYTES", 1000)
     (file := tmp_path / "a.json.gz").write_bytes(gzip.compress(b"[1]".ljust(1000)))
     assert read_json(file, list[int]) == [1]
     file.write_bytes(gzip.compress(b"[1]".ljust(1001)))

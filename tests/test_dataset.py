@@ -7,7 +7,8 @@ import unicodedata
 import pytest
 from helpers import random_records, write_dataset, write_lines
 
-from sgg_jax import SggError, files
+from sgg_jax import SggError
+from sgg_jax._internal import files
 from sgg_jax.data.dataset import MAX_BOXES, MAX_RELATIONS, read_dataset
 from sgg_jax.data.vocabulary import MAX_CLASSES
 

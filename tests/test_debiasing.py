@@ -27,22 +27,22 @@ from scipy.special import log_softmax, softmax
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config import settings_from
+from sgg_jax.config.loading import settings_from
+from sgg_jax.config.schema import ModelSettings
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import annotated_pairs, candidate_pairs, recall_shares, sample_pairs
 from sgg_jax.data.scenes import Example, Scene
-from sgg_jax.data.sources import open_store
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.vocabulary import Vocabulary
-from sgg_jax.debiasing import STRENGTHS, adjusted_scores, rarity_weights
 from sgg_jax.features import layout
 from sgg_jax.fusion import FUSIONS
+from sgg_jax.losses.debiasing import STRENGTHS, adjusted_scores, rarity_weights
 from sgg_jax.models.fusions import bind_fusion
 from sgg_jax.models.mlp_head import mixed
-from sgg_jax.settings import ModelSettings
-from sgg_jax.training.mirroring import mirrored
+from sgg_jax.training.flips import flipped
 from sgg_jax.training.objective import supervised
-from sgg_jax.training.sides import NO_MIRROR, Mirrors, find_mirrors, mirror_names
+from sgg_jax.training.sides import NO_FLIP, FlipTargets, find_flip_targets, flip_names
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
 seeds = st.integers(0, 2**32 - 1)
@@ -171,7 +171,7 @@ def test_the_losses_against_plain_numpy(store, name):
 
 
 SIDED = Vocabulary(("cup", "left hand", "right hand", "left foot"), ("left of", "on", "right of"))
-MIRRORS = Mirrors(mirror_names(SIDED.objects), mirror_names(SIDED.predicates))
+TARGETS = FlipTargets(flip_names(SIDED.objects), flip_names(SIDED.predicates))
 
 
 def batch_of(scenes, predicates):
@@ -200,7 +200,7 @@ def test_a_mirrored_batch_is_the_batch_of_the_mirrored_scenes(seed):
     assert_trees_close(jax.device_get(found), batch_of(scenes, targets), atol=1e-5)
 
 
-_mirror = jax.jit(lambda batch, chosen: mirrored(batch, chosen, layout.SPEC, MIRRORS))
+_mirror = jax.jit(lambda batch, chosen: flipped(batch, chosen, layout.SPEC, TARGETS))
 
 
 def test_only_features_that_can_be_mirrored_let_left_and_right_change_places():
@@ -217,7 +217,7 @@ def test_only_features_that_can_be_mirrored_let_left_and_right_change_places():
 
     def mirror(extractor):
         spec = msgspec.structs.replace(layout.SPEC, extractor=extractor)
-        return jax.device_get(mirrored(after_means(plain), np.ones(3, bool), spec, MIRRORS))
+        return jax.device_get(flipped(after_means(plain), np.ones(3, bool), spec, TARGETS))
 
     assert_trees_close(mirror("resnet"), jax.device_get(after_means(expected)))
     found = mirror("faster-rcnn")
@@ -228,9 +228,9 @@ def test_only_features_that_can_be_mirrored_let_left_and_right_change_places():
 
 def test_a_scene_with_a_one_sided_predicate_is_never_mirrored(store):
     examples, batch = first_batch(store, 2)
-    mirrors = Mirrors(mirror_names(OBJECTS), mirror_names(PREDICATES))  # there is no "right of"
+    flips = FlipTargets(flip_names(OBJECTS), flip_names(PREDICATES))  # there is no "right of"
     batch = batch._replace(predicates=batch.predicates.at[0].set(PREDICATES.index("left of") + 1))
-    found = mirrored(batch, np.ones(3, bool), layout.SPEC, mirrors)
+    found = flipped(batch, np.ones(3, bool), layout.SPEC, flips)
     first, second = (len(example.scene.boxes) for example in examples)
     moved = np.flatnonzero((found.boxes != batch.boxes).any(axis=1))
     assert moved.tolist() == list(range(first, first + second))
@@ -238,7 +238,7 @@ def test_a_scene_with_a_one_sided_predicate_is_never_mirrored(store):
 
 @pytest.mark.parametrize(
     ("sides", "expected"),
-    [(("left of", "right of"), [2, 1]), (("links von", "östlich von"), [NO_MIRROR] * 2)],
+    [(("left of", "right of"), [2, 1]), (("links von", "östlich von"), [NO_FLIP] * 2)],
 )
 def test_the_training_boxes_tell_which_names_have_a_side(sides, expected):
     random, scenes = np.random.default_rng(0), []
@@ -252,9 +252,9 @@ def test_the_training_boxes_tell_which_names_have_a_side(sides, expected):
         relations = np.array([[0, side, 1], [1, 3, 0], [3, 4, 0]])
         scenes.append(Scene(index, 640, 480, boxes, np.array([1, 1, 2, 3]), relations))
     classes = Vocabulary(("cup", "sky", "Henkel rechts", "unseen"), (*sides, "near", "bündig"))
-    labels, predicates = find_mirrors(scenes, classes)
-    assert predicates.tolist() == [0, *expected, 3, NO_MIRROR]
-    assert labels[2:].tolist() == [2, NO_MIRROR, 4]
+    labels, predicates = find_flip_targets(scenes, classes)
+    assert predicates.tolist() == [0, *expected, 3, NO_FLIP]
+    assert labels[2:].tolist() == [2, NO_FLIP, 4]
 
 
 def test_flips_never_teach_a_side_in_another_language_wrongly(tmp_path):

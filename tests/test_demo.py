@@ -4,7 +4,7 @@ import pytest
 from helpers import SHIPPED
 
 import sgg_jax
-from sgg_jax.config import overridden
+from sgg_jax.config.loading import overridden
 
 
 @pytest.fixture(scope="module")

@@ -12,12 +12,12 @@ from scipy.special import softmax
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.boxes import iou
-from sgg_jax.config import overridden
+from sgg_jax.config.loading import overridden
 from sgg_jax.data.pairs import assigned_labels, assigned_pairs, recall_shares, sample_pairs
 from sgg_jax.data.scenes import Scene
-from sgg_jax.data.sources import open_store
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.models.labelling import final_labels
+from sgg_jax.ops.boxes import iou
 
 
 def scene(boxes, labels, relations=()):

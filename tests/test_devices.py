@@ -1,6 +1,6 @@
 """Eight devices against one."""
 
-import weakref
+import gc
 
 import jax
 import numpy as np
@@ -15,12 +15,12 @@ from helpers import (
 )
 
 import sgg_jax
-from sgg_jax.config import settings_from
-from sgg_jax.data.sources import open_store
-from sgg_jax.devices import Devices
+from sgg_jax._internal.devices import Devices, total
+from sgg_jax.config.loading import settings_from
+from sgg_jax.config.schema import Effect
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import Evaluator
-from sgg_jax.settings import Effect
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.objective import supervised
 from sgg_jax.training.step import build_step, initial_state
@@ -86,15 +86,17 @@ def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
     assert eight_metrics == pytest.approx(one_metrics, abs=1e-9)
 
 
-def test_the_programs_of_earlier_models_are_freed(one_cpu, monkeypatch):
-    def model():
-        def double(_, shard):
-            return 2 * shard
+def test_the_programs_of_earlier_models_are_freed_and_a_users_own_are_kept(one_cpu):
+    def programs_after_a_model(factor):
+        assert one_cpu.map_shards(lambda _, shard: factor * shard)(0, np.ones(1)) == factor
+        update = one_cpu.map_update(lambda state, shard: state + factor * total(shard))
+        assert update(one_cpu.replicate(np.float32(0)), np.ones(1)) == factor
+        del update
+        gc.collect()
+        return len(jax.devices("cpu")[0].client.live_executables())
 
-        assert one_cpu.map_shards(double)(0, np.ones(1)) == 2
-        return weakref.ref(double)
-
-    first = model()
-    monkeypatch.setattr("sgg_jax.devices._MOST_MAPS", 0)
-    model()
-    assert first() is None
+    traces = []
+    own = jax.jit(lambda x: traces.append(x) or x)
+    own(1)
+    assert programs_after_a_model(2) == programs_after_a_model(3) == programs_after_a_model(4)
+    assert own(1) == len(traces)

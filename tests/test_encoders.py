@@ -7,14 +7,14 @@ import pytest
 from helpers import assert_trees_close, first_batch, new_model, tiny_config
 from scipy.special import expit
 
-from sgg_jax.config import settings_from
+from sgg_jax.config.loading import settings_from
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.scenes import ordered_pairs
-from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import count_statistics
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.models.encoders.transformer import _Dropping
 from sgg_jax.models.rows import sum_by
 from sgg_jax.models.weights import Sources, orthogonal_gates
-from sgg_jax.settings import Effect, ModelSettings
 
 
 def test_rescagcn_against_its_equations(store):

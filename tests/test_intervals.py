@@ -6,16 +6,16 @@ from scipy import stats
 
 from sgg_jax.comparison import bootstrap
 from sgg_jax.comparison.bootstrap import Interval, Recalls, mean_over_runs, resampled_recalls
-from sgg_jax.evaluation.matching import UNMATCHED, Matches, Protocol
-from sgg_jax.evaluation.outcomes import Outcomes
+from sgg_jax.evaluation.matches import Matches
+from sgg_jax.evaluation.matching import UNMATCHED, Protocol, Ranks
 
 
 def recalls(image, predicate, hit, row, thirds=None):
-    ranks = np.tile(np.where(hit, 0, UNMATCHED)[:, None, None], len(Matches._fields) - 2)
+    ranks = np.tile(np.where(hit, 0, UNMATCHED)[:, None, None], len(Ranks._fields) - 2)
     classes = np.column_stack([predicate * 0 + 1, predicate + 1, predicate * 0 + 1])
-    outcomes = Outcomes(np.unique(image), image, classes, image < 0, image, ranks)
+    matches = Matches(np.unique(image), image, classes, image < 0, image, ranks)
     thirds = np.zeros(predicate.max() + 1, int) if thirds is None else thirds
-    return resampled_recalls(outcomes, Protocol("sgdet"), thirds, row).metrics
+    return resampled_recalls(matches, Protocol("sgdet"), thirds, row).metrics
 
 
 def test_paired_intervals_against_scipy():

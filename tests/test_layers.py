@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sgg_jax.devices import AXIS
+from sgg_jax._internal.devices import AXIS
 from sgg_jax.models.layers import BatchNorm, RunningAverage
-from sgg_jax.models.matmul import matmul
 from sgg_jax.models.recurrence import NO_ROW, Route, highway_cell, lstm_cell, recur
+from sgg_jax.ops.matmul import matmul
 
 
 @pytest.mark.parametrize(("precision", "error"), [("float32", 1e-6), ("bfloat16", 1e-2)])

@@ -15,7 +15,7 @@ from sgg_jax.models.fusions import BoundFusion, same_probe
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
 MINE = """
-from sgg_jax.config import fusion_config
+from sgg_jax.config.loading import fusion_config
 def doubled(c, v, z):
     return 2 * (c + v + z)
 def get_config(preset=None):

@@ -10,7 +10,7 @@ from helpers import OBJECTS, random_records, tiny_config, write_dataset
 import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.data.scenes import ordered_pairs
-from sgg_jax.data.sources import open_store
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.features import layout
 
 pytestmark = pytest.mark.usefixtures("only_one_device")

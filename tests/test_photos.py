@@ -31,17 +31,17 @@ from PIL import Image, ImageDraw
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config import settings_from
+from sgg_jax.config.loading import settings_from
 from sgg_jax.data.dataset import Dataset, read_dataset
 from sgg_jax.data.photos import displayed_size, photos_in, read_photo
 from sgg_jax.data.prefetch import prefetched_in_groups
 from sgg_jax.data.scenes import FeatureSpec, Scene, union_rows
-from sgg_jax.data.sources import open_store
-from sgg_jax.data.store_layout import Contents, DetectionRoom
+from sgg_jax.data.store.layout import Contents, DetectionRoom
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
-from sgg_jax.features.completion import with_every_union
-from sgg_jax.features.extractors import Extractor, View
+from sgg_jax.features.extractors import Extractor, ImageFeatures
 from sgg_jax.features.loading import load_network
+from sgg_jax.features.union_features import with_every_union
 from sgg_jax.training.batches import TrainingBatches
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
@@ -160,7 +160,7 @@ def test_photos_that_share_a_call_get_their_own_features(photos, tmp_path):
     extractor = Extractor(network, read_vocabulary(tmp_path / "vocabulary.json"))
     scenes, found = read_dataset(photos).splits["test"], []
     for network.photos_a_call in (1, 2):
-        each = extractor.map_views(lambda i, v: v.features(scenes[i]), scenes, photos_in(photos))
+        each = extractor.map_images(lambda i, v: v.features(scenes[i]), scenes, photos_in(photos))
         found.append(np.concatenate([features.union for features in each]))
     assert_matches(*found)
 
@@ -176,7 +176,7 @@ def test_grouped_work_comes_back_in_order(kinds, size):
 
 KILLED = """
 import os, sys, sgg_jax
-from sgg_jax.data import store_writer
+from sgg_jax.data.store import writing as store_writer
 store_writer._COMMIT_SECONDS, write = 0, store_writer._SplitWriter._write_detections
 def dying(self, examples):
     write(self, examples)
@@ -283,13 +283,13 @@ def test_sgdet_from_the_detectors_own_boxes_to_the_metrics(photos, tmp_path, com
     # A PredCls model reads the detector's labels, so it gets only the boxes of its own classes.
     given_labels = replace(run, config=msgspec.structs.replace(run.config, task="predcls"))
     photo = read_photo(moved / "images/2000.jpg")
-    view = View(
+    image_features = ImageFeatures(
         run.inputs.extractor,
         run.examples(photos=moved)[0].scene,
         photo,
         run.inputs.extractor.detector("own", 10),
     )
-    known = view.detect().scene
+    known = image_features.detect().scene
     [graph] = sgg_jax.predict_photos(given_labels, moved / "images/2000.jpg", max_detections=10)
     assert graph["boxes"] == known.boxes[known.labels > 0].tolist() != known.boxes.tolist()
 

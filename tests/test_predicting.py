@@ -16,7 +16,7 @@ from PIL import Image
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config import settings_from
+from sgg_jax.config.loading import settings_from
 from sgg_jax.data.box_files import BoxFile
 from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.detections import read_detections

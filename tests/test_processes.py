@@ -15,7 +15,7 @@ import sgg_jax
 TRAIN = """
 import sys
 from sgg_jax import cli
-from sgg_jax.data.store import Split
+from sgg_jax.data.store.reading import Split
 read, features = set(), Split.features
 Split.features = lambda s, i: read.add(f"{s.name}{i}") or features(s, i)
 status = cli.run("train")

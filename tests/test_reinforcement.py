@@ -9,13 +9,13 @@ import pytest
 from helpers import after_step, assert_trees_close, new_model, tiny_config
 
 import sgg_jax
-from sgg_jax.config import settings_from
+from sgg_jax._internal.devices import AXIS
+from sgg_jax.config.loading import settings_from
 from sgg_jax.data.scenes import scene_seed
-from sgg_jax.data.sources import open_store
-from sgg_jax.devices import AXIS
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
-from sgg_jax.evaluation.readings import Reading, to_graph
+from sgg_jax.evaluation.predictions import Prediction, to_graph
 from sgg_jax.models.encoders.vctree import EXPLORE
 from sgg_jax.models.interface import Outputs
 from sgg_jax.training import reinforcement
@@ -46,7 +46,9 @@ def test_the_reward_is_the_evaluators_recall(store, batch, labels_given):
         scene, objects = scenes[seed], batch.object_image == image
         own = probabilities[objects]
         pairs = scores[objects[batch.subjects] & batch.pair_mask]
-        graph = to_graph(Reading(0, own.argmax(axis=1), own.max(axis=1), scene.boxes, pairs, None))
+        graph = to_graph(
+            Prediction(0, own.argmax(axis=1), own.max(axis=1), scene.boxes, pairs, None)
+        )
         expected.append(
             evaluate_graphs([(scene, graph)], "abc", Protocol("sgcls")).metrics["R@20"] / 100
         )

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, tiny_config
 
 import sgg_jax
-from sgg_jax.data.sources import open_store
+from sgg_jax.data.store.opening import open_store
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
 

@@ -13,12 +13,12 @@ from scipy.special import softmax
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config import overridden
+from sgg_jax.config.loading import overridden
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.scenes import ordered_pairs
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.models.building import build_model
-from sgg_jax.settings import Effect
 
 
 @pytest.fixture(scope="module")
@@ -153,10 +153,10 @@ def test_bfloat16_is_close_to_float32_and_rounding_ahead_changes_nothing(run, on
         Predictor(model, run.features, Effect("tde"), one_device),
         run.examples()[0],
     )
-    [(_, [reading])] = predictor.read_each(run.variables, [example])
-    [(_, [ahead])] = predictor.read_each(predictor.prepared(run.variables), [example])
-    assert_trees_close(ahead, reading)
-    assert 0 < np.abs(reading.triple_scores - run.scores(example).triple_scores).max() < 5e-3
+    [(_, [prediction])] = predictor.predict_each(run.variables, [example])
+    [(_, [ahead])] = predictor.predict_each(predictor.prepared(run.variables), [example])
+    assert_trees_close(ahead, prediction)
+    assert 0 < np.abs(prediction.triple_scores - run.scores(example).triple_scores).max() < 5e-3
 
 
 def test_changed_parameters_take_effect(run, scene):

@@ -29,10 +29,10 @@ from jax._src.lru_cache import LRUCache
 
 import sgg_jax
 from sgg_jax import SggError
+from sgg_jax._internal.locks import exclusive
 from sgg_jax.data.dataset import read_dataset
-from sgg_jax.data.sources import open_store
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.features import layout
-from sgg_jax.locks import exclusive
 from sgg_jax.process import tune_process
 from sgg_jax.runs.curves import logged_curves
 

@@ -15,8 +15,8 @@ from sgg_jax import SggError, extract_store
 from sgg_jax.data import demo
 from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.scenes import Scene, ordered_pairs, union_pairs, union_rows
-from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import count_statistics
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.features import layout
 
@@ -29,7 +29,7 @@ def scene_of(boxes, labels=None, relations=()):
 
 def test_a_store_gives_back_every_scene_with_its_own_features(tmp_path, monkeypatch):
     monkeypatch.setattr("sgg_jax.features.layout._PAIRS_PER_CHUNK", 40)
-    monkeypatch.setattr("sgg_jax.data.store_writer._BUFFER_BYTES", 30_000)
+    monkeypatch.setattr("sgg_jax.data.store.writing._BUFFER_BYTES", 30_000)
     records = random_records(30, 0, fewest=0)
     [other] = random_records(1, 1)
     records[3] |= {"image_id": "ünï", "file": "images/ünï.jpg"}

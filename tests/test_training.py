@@ -19,17 +19,17 @@ from tensorboardX.proto.event_pb2 import Event
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config import settings_from
+from sgg_jax.config.loading import settings_from
+from sgg_jax.config.schema import OptimizerSettings, Settings
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import candidate_pairs
-from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import count_statistics
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.models.building import build_model, initial_variables
 from sgg_jax.runs.claiming import claimed
 from sgg_jax.runs.folder import RunFolder
-from sgg_jax.settings import OptimizerSettings, Settings
 from sgg_jax.training.monitor import Monitor
 from sgg_jax.training.objective import supervised
 from sgg_jax.training.optimizer import build_optimizer, rate_schedule

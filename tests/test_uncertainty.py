@@ -21,15 +21,15 @@ from scipy.special import softmax
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.boxes import iou
-from sgg_jax.config import settings_from
+from sgg_jax._internal.devices import AXIS
+from sgg_jax.config.loading import settings_from
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.scenes import ordered_pairs
-from sgg_jax.devices import AXIS
 from sgg_jax.evaluation.inference import Predictor
-from sgg_jax.evaluation.readings import Reading, softmax_draws
+from sgg_jax.evaluation.predictions import Prediction, softmax_draws
 from sgg_jax.models import classifier
 from sgg_jax.models.building import build_model
-from sgg_jax.settings import Effect
+from sgg_jax.ops.boxes import iou
 from sgg_jax.training.objective import total_loss
 
 SEEDS = [4, 0, 9]
@@ -117,13 +117,13 @@ def test_samples_depend_only_on_the_seed_and_the_scene(sampling, records, tmp_pa
     other = sampling.examples(data=sgg_jax.extract_store(tmp_path, "layout", tmp_path))
     counts = np.array([len(example.scene.boxes) for example in other])
     predictor = Predictor(sampling.model, sampling.features, Effect("tde"), one_device)
-    for index, readings in predictor.read(
+    for index, predictions in predictor.read(
         sampling.variables, other, counts, np.arange(len(counts)), 4, SEEDS
     ):
-        for seed, reading in zip(SEEDS, readings, strict=True):
+        for seed, prediction in zip(SEEDS, predictions, strict=True):
             alone = sampling.scores(records[-1 - index], seed=seed).predicate_scores
-            np.testing.assert_allclose(reading.predicate_scores, alone, atol=1e-5)
-        assert np.abs(readings[0].predicate_scores - alone).max() > 1e-3
+            np.testing.assert_allclose(prediction.predicate_scores, alone, atol=1e-5)
+        assert np.abs(predictions[0].predicate_scores - alone).max() > 1e-3
 
 
 def test_several_seeds_give_the_mean_and_spread_of_each_alone(sampling, evaluation):
@@ -172,15 +172,15 @@ def test_without_pum_oracle_recall_is_flat_and_softmax_draws_rise(run):
 
 def test_softmax_draws_follow_the_real_predicates_probabilities():
     scores = np.float32([[0.9, 0.06, 0.03, 0.01], [0.2, -0.1, 0.0, 0.8]])
-    reading = Reading(7, np.array([1, 2]), np.ones(2), np.zeros((2, 4)), scores, None)
-    drawn = np.array([graph.triples[:, 1] for graph in softmax_draws(reading, range(3000))])
+    prediction = Prediction(7, np.array([1, 2]), np.ones(2), np.zeros((2, 4)), scores, None)
+    drawn = np.array([graph.triples[:, 1] for graph in softmax_draws(prediction, range(3000))])
     assert np.bincount(drawn[:, 0]) / 3000 == pytest.approx([0, 0.6, 0.3, 0.1], abs=0.03)
     assert (drawn[:, 1] == 3).all()
 
 
 def test_each_pairs_entropy_top_predicates_and_predictions(sampling, run, records):
     record = max(records, key=lambda record: len(record["boxes"]))
-    readings = [sampling.scores(record, seed=seed) for seed in SEEDS]
+    predictions = [sampling.scores(record, seed=seed) for seed in SEEDS]
     rows, pairs = (
         ordered_pairs(len(record["boxes"])).tolist(),
         sampling.uncertainty(record, SEEDS, top=2)["pairs"],
@@ -188,7 +188,7 @@ def test_each_pairs_entropy_top_predicates_and_predictions(sampling, run, record
     assert sorted([pair["subject"], pair["object"]] for pair in pairs) == rows
     for pair in pairs:
         row = rows.index([pair["subject"], pair["object"]])
-        each = np.array([reading.predicate_scores[row, 1:] for reading in readings])
+        each = np.array([prediction.predicate_scores[row, 1:] for prediction in predictions])
         ranked = sorted(zip(PREDICATES, each.mean(axis=0), strict=True), key=lambda item: -item[1])
         assert dict(pair["top"]) == pytest.approx(dict(ranked[:2]), abs=1e-6)
         assert pair["predictions"] == [PREDICATES[index] for index in each.argmax(axis=1)]

@@ -23,10 +23,10 @@ from hypothesis.extra.numpy import arrays
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config import overridden
+from sgg_jax._internal.devices import Devices
+from sgg_jax.config.loading import overridden
 from sgg_jax.data.dataset import MAX_BOXES
 from sgg_jax.data.scenes import Scene, check_finite
-from sgg_jax.devices import Devices
 from sgg_jax.evaluation import matching, metrics
 
 pytestmark = pytest.mark.usefixtures("only_one_device")

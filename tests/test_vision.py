@@ -13,13 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from sgg_jax.boxes import iou
 from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.photos import read_photo
 from sgg_jax.data.scenes import Scene, network_size
-from sgg_jax.features import convolution, nms, owlvit, weights
+from sgg_jax.features import convolution, owlvit, weights
 from sgg_jax.features.loading import load_network
 from sgg_jax.features.pooling import Pyramid, box_means, roi_align
+from sgg_jax.ops import nms
+from sgg_jax.ops.boxes import iou
 
 
 def blank(width, height):

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from sgg_jax._internal.signals import tidy_termination
 from sgg_jax.cli import compare, convert, evaluate, extract, import_checkpoint, predict, train
 from sgg_jax.errors import SggError, explaining_memory
 from sgg_jax.process import tune_process
-from sgg_jax.signals import tidy_termination
 
 _COMMANDS = {
     "convert": convert,

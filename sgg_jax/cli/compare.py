@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import sgg_jax
+from sgg_jax._internal.result_files import check_outputs, report_files
 from sgg_jax.cli import flags as shared
-from sgg_jax.result_files import check_outputs, report_files
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import sgg_jax
+from sgg_jax._internal.outputs import write_json
+from sgg_jax._internal.result_files import check_outputs
 from sgg_jax.cli.flags import ADJUSTMENT, TRUST_CODE, seeds
-from sgg_jax.outputs import write_json
-from sgg_jax.result_files import check_outputs
-from sgg_jax.settings import Baseline, EffectKind, Subtract, Task
+from sgg_jax.config.schema import Baseline, EffectKind, Subtract, Task
 
 if TYPE_CHECKING:
     from sgg_jax.evaluation.metrics import Evaluation

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import get_args
 
 import sgg_jax
-from sgg_jax.outputs import readable_size
-from sgg_jax.settings import Precision
+from sgg_jax._internal.outputs import readable_size
+from sgg_jax.config.schema import Precision
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 import sgg_jax
-from sgg_jax.settings import Precision, Task
+from sgg_jax.config.schema import Precision, Task
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:

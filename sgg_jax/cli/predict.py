@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import get_args
 
 import sgg_jax
+from sgg_jax._internal.result_files import check_outputs
 from sgg_jax.cli.flags import ADJUSTMENT, TRUST_CODE, seeds
-from sgg_jax.result_files import check_outputs
-from sgg_jax.settings import EffectKind
+from sgg_jax.config.schema import EffectKind
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:

@@ -27,8 +27,8 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     )
     flags, changes = parse_with_config(parser, argv)
 
-    from sgg_jax.config import load_config, overridden, run_name, settings_from
-    from sgg_jax.devices import join_processes
+    from sgg_jax._internal.devices import join_processes
+    from sgg_jax.config.loading import load_config, overridden, run_name, settings_from
 
     config = overridden(load_config(flags.config), changes)
     name = run_name(flags.config, settings_from(config))

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
+from sgg_jax.evaluation.matches import Matches
 from sgg_jax.evaluation.matching import UNMATCHED, Protocol
 from sgg_jax.evaluation.metrics import BY_PREDICATE, KS, Terms, harmonic_mean, recall_terms
-from sgg_jax.evaluation.outcomes import Outcomes
 
 RESAMPLES = 2000
 CONFIDENCE = 95
@@ -46,16 +46,16 @@ class Recalls(NamedTuple):
 
 
 def resampled_recalls(
-    outcomes: Outcomes, protocol: Protocol, thirds: Int[np.ndarray, " predicates"], row: int
+    matches: Matches, protocol: Protocol, thirds: Int[np.ndarray, " predicates"], row: int
 ) -> Recalls:
     """Adds mR over each third of the predicates, and oR's gain from one prediction to all.
 
     `row` seeds the noise that stands for scarce relations. The runs of one row share it, since
     more seeds tell no more about other images.
     """
-    terms = _over_seeds(outcomes, protocol)
+    terms = _over_seeds(matches, protocol)
     widths = {name: len(thirds) if name in BY_PREDICATE else 1 for name in terms}
-    columns = _resampled_columns(terms, widths, len(outcomes.image_ids))
+    columns = _resampled_columns(terms, widths, len(matches.image_ids))
     for name, values in columns.items():
         deviations = _hidden_deviations(terms[name], widths[name])
         noise = np.random.default_rng(row).normal(size=(RESAMPLES, len(deviations)))
@@ -105,15 +105,15 @@ def _hidden_deviations(terms: Terms, width: int) -> Float[np.ndarray, " columns"
     return deviations
 
 
-def _over_seeds(outcomes: Outcomes, protocol: Protocol) -> dict[str, Terms]:
+def _over_seeds(matches: Matches, protocol: Protocol) -> dict[str, Terms]:
     """A hit is a share of the inference seeds."""
-    each = [recall_terms(found, protocol, outcomes.unseen) for found in outcomes.by_seed()]
+    each = [recall_terms(found, protocol, matches.unseen) for found in matches.by_seed()]
     terms = {
         name: first._replace(hits=np.mean([one[name].hits for one in each], axis=0))
         for name, first in each[0].items()
         if len(first.image)
     }
-    found = outcomes.ranks[..., 0] < UNMATCHED
+    found = matches.ranks[..., 0] < UNMATCHED
     gained = found.any(axis=1) & ~found[:, 0]
     return terms | {"oR_gain": terms["R"]._replace(hits=np.tile(gained[:, None], len(KS)))}
 

@@ -13,8 +13,9 @@ from sgg_jax.comparison.entries import Entry, plan_entries
 from sgg_jax.comparison.published import published_beside
 from sgg_jax.comparison.results import Comparison, Row
 from sgg_jax.comparison.scoring import Test, scored
-from sgg_jax.data.sources import open_store
-from sgg_jax.data.store import Split
+from sgg_jax.config.schema import Effect, Settings, checked
+from sgg_jax.data.store.opening import open_store
+from sgg_jax.data.store.reading import Split
 from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import KS, Evaluation, metric_names
@@ -26,7 +27,6 @@ from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.run import Run
-from sgg_jax.settings import Effect, Settings, checked
 from sgg_jax.training.loop import train
 
 _log = logging.getLogger(__name__)
@@ -214,7 +214,7 @@ def _row(
     name, (strengths, evaluations) = ", ".join(words), map(list, zip(*found, strict=True))
     thirds = np.argsort(np.argsort(-counts, kind="stable")) * len(THIRDS) // len(counts)
     seed = zlib.crc32(f"row {name}".encode())
-    each = [resampled_recalls(one.outcomes, protocol, thirds, seed) for one in evaluations]
+    each = [resampled_recalls(one.matches, protocol, thirds, seed) for one in evaluations]
     # Rows of one model share its runs, and so share their draws of them.
     random = np.random.default_rng(zlib.crc32(entry.name.encode()))
     return Row(

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from ml_collections import ConfigDict
 
-from sgg_jax.config import load_config, overridden, run_name, settings_from
+from sgg_jax.config.loading import load_config, overridden, run_name, settings_from
+from sgg_jax.config.schema import Settings, flattened
 from sgg_jax.errors import SggError, located
 from sgg_jax.models.compatibility import check_settings, ignored_settings
 from sgg_jax.models.fusions import same_probe
 from sgg_jax.runs.folder import IMPORTED, RunFolder, RunRecord
-from sgg_jax.settings import Settings, flattened
 
 _BEFORE_A_CHANGE = re.compile(r"\+(?=[A-Za-z_][\w.]*=)")
 DEFAULT_SEEDS = 0, 1, 2
@@ -48,7 +48,7 @@ def plan_entries(
             continue
         record = records[model]
         if RunFolder(path).progress().stopped_at(record.config):
-            raise SggError(f"{path}: is unfinished; repeat its train.py command to finish it")
+            raise SggError(f"{path}: is unfinished; run its `sgg train` command to finish it")
         # Imported checkpoints share their settings, but are not seeds of one another.
         imported = record.store_fingerprint == IMPORTED
         kind = (

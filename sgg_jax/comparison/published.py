@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
-from sgg_jax.data.store import Split
+from sgg_jax.config.schema import Settings, Task
+from sgg_jax.data.store.reading import Split
 from sgg_jax.evaluation.matching import Protocol
-from sgg_jax.settings import Settings, Task
 
 
 class Published(NamedTuple):

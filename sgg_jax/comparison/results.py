@@ -10,10 +10,10 @@ from jaxtyping import Int
 
 from sgg_jax.comparison.bootstrap import Interval, Recalls
 from sgg_jax.comparison.published import Published
+from sgg_jax.config.schema import Settings
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation
-from sgg_jax.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import jax
 import msgspec
 import numpy as np
 
+from sgg_jax._internal.files import read_arrays
+from sgg_jax._internal.outputs import write_arrays
 from sgg_jax.errors import SggError
+from sgg_jax.evaluation.matches import Matches
 from sgg_jax.evaluation.metrics import Evaluation
-from sgg_jax.evaluation.outcomes import Outcomes
-from sgg_jax.files import read_arrays
 from sgg_jax.models.building import fusion_probe
-from sgg_jax.outputs import write_arrays
 from sgg_jax.runs.run import Run
 
 
@@ -33,9 +33,9 @@ def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
     """With the outcomes, and unless the run is adjusted, with the curve of every strength."""
     path = folder / f"{_digest(run, effect, test)}.npz"
     with suppress(FileNotFoundError, SggError):  # a damaged file is computed again
-        arrays = read_arrays(path, ["evaluation", *Outcomes._fields])
+        arrays = read_arrays(path, ["evaluation", *Matches._fields])
         evaluation = msgspec.json.decode(arrays["evaluation"].tobytes(), type=Evaluation)
-        return replace(evaluation, outcomes=Outcomes(*(arrays[k] for k in Outcomes._fields)))
+        return replace(evaluation, matches=Matches(*(arrays[k] for k in Matches._fields)))
     evaluation = run.evaluate(
         test.split,
         data=test.data,
@@ -43,11 +43,11 @@ def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
         vrd=test.vrd,
         seeds=range(test.samples),
         curve=not run.adjustment and bool(run.statistics.predicate_counts.any()),
-        outcomes=True,
+        matches=True,
     )
-    assert evaluation.outcomes is not None
-    summary = np.frombuffer(msgspec.json.encode(replace(evaluation, outcomes=None)), np.uint8)
-    write_arrays(path, {"evaluation": summary, **evaluation.outcomes._asdict()})
+    assert evaluation.matches is not None
+    summary = np.frombuffer(msgspec.json.encode(replace(evaluation, matches=None)), np.uint8)
+    write_arrays(path, {"evaluation": summary, **evaluation.matches._asdict()})
     return evaluation
 
 

@@ -11,11 +11,11 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from sgg_jax._internal.files import read_lines
 from sgg_jax.data.dataset import parse_record
 from sgg_jax.data.photo_files import full_path
 from sgg_jax.data.scenes import ImageId
 from sgg_jax.errors import SggError, located
-from sgg_jax.files import read_lines
 
 Parts = tuple[str, ...]
 

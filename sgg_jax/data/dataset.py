@@ -11,16 +11,16 @@ import msgspec
 import numpy as np
 from jaxtyping import Float, Int
 
-from sgg_jax.boxes import Boxes, extent
+from sgg_jax._internal.files import converted, read_json_lines
 from sgg_jax.data.frames import Sample, check_annotated_frame
 from sgg_jax.data.scenes import ImageId, Scene
 from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError, located
-from sgg_jax.files import converted, read_json_lines
+from sgg_jax.ops.boxes import Boxes, extent
 
 _log = logging.getLogger(__name__)
 SPLITS = ("train", "val", "test")
-UNFINISHED = ".unfinished"  # lies in a dataset while convert.py puts its files in place
+UNFINISHED = ".unfinished"  # lies in a dataset while a conversion puts its files in place
 MAX_BOXES, MAX_RELATIONS = 300, 100_000
 _SLIP = 0.1  # of a box's side. Clipping so little leaves it a match for the box as given.
 
@@ -178,7 +178,7 @@ def read_dataset(folder: Path) -> Dataset:
     if not folder.is_dir():
         raise SggError(f"{folder}: no such dataset folder")
     if (folder / UNFINISHED).exists():
-        raise SggError(f"{folder}: is unfinished; repeat the convert.py command to finish it")
+        raise SggError(f"{folder}: is unfinished; run the same `sgg convert` to finish it")
     files: dict[str, Path] = {}
     for split in SPLITS:
         found = [p for end in ("jsonl", "jsonl.gz") if (p := folder / f"{split}.{end}").exists()]

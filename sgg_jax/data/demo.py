@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sgg_jax.boxes import extent
 from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.scenes import (
     Example,
@@ -23,9 +22,10 @@ from sgg_jax.data.scenes import (
     union_pairs,
     union_rows,
 )
-from sgg_jax.data.store_layout import Contents, DetectionRoom
-from sgg_jax.data.store_writer import Extract, Seen
+from sgg_jax.data.store.layout import Contents, DetectionRoom
+from sgg_jax.data.store.writing import Extract, SceneFeatures
 from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.ops.boxes import extent
 
 NAME = ":demo"
 SPEC = FeatureSpec("demo", 1, roi_dim=32, union_dim=32, directed=False, detector_logits=True)
@@ -69,13 +69,13 @@ def draw(seed: int, detections: bool = False) -> tuple[Contents, Extract]:
     """The demo's store. Its generated detector misses some boxes, repeats some and invents some."""
     artist, random = _Artist(np.random.default_rng(seed)), np.random.default_rng(1)
     splits: dict[str, list[Scene]] = {name: [] for name in _SCENES}
-    seen: dict[str, list[Seen]] = {name: [] for name in _SCENES}
+    seen: dict[str, list[SceneFeatures]] = {name: [] for name in _SCENES}
     boxes: dict[str, list[int]] = {name: [] for name in _SCENES}
     for image_id, name in enumerate(name for name, n in _SCENES.items() for _ in range(n)):
         scene, features = artist.draw(image_id, may_be_unseen=name != "train")
         detected = Example(*_detections(scene, features, random)) if detections else None
         splits[name].append(scene)
-        seen[name].append(Seen(features, detected))
+        seen[name].append(SceneFeatures(features, detected))
         boxes[name].append(len(detected.scene.boxes) if detected else 0)
     room = DetectionRoom(boxes, regressed=True) if detections else None
     contents = Contents(Dataset(VOCABULARY, splits), SPEC, detections=room)

@@ -22,7 +22,7 @@ _OTHER_CLASSES = 1e-4  # each one's probability, as a share of the detected clas
 Confidence = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
-class Found(NamedTuple):
+class Detections(NamedTuple):
     """A scene whose boxes, labels and scores are a detector's, and what else that gives."""
 
     scene: Scene

@@ -9,10 +9,10 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sgg_jax.boxes import iou
 from sgg_jax.data.pairs import MATCH_IOU
 from sgg_jax.data.scenes import Scene, offsets
 from sgg_jax.errors import SggError
+from sgg_jax.ops.boxes import iou
 
 Boxes = Float[np.ndarray, "boxes 4"]
 Sizes = Float[np.ndarray, "boxes 2"]  # of each box's image

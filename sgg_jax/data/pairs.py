@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sgg_jax.boxes import iou
 from sgg_jax.data.scenes import Scene, ordered_pairs, pair_rows
+from sgg_jax.ops.boxes import iou
 
 MATCH_IOU = 0.5
 PAIRS_PER_RELATION = 4

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, Int
 
-from sgg_jax import boxes
+from sgg_jax._internal.files import read_arrays
+from sgg_jax._internal.older_formats import upgraded_statistics
+from sgg_jax._internal.outputs import write_arrays
 from sgg_jax.data.scenes import Scene, ordered_pairs
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.files import read_arrays
-from sgg_jax.outputs import write_arrays
+from sgg_jax.ops import boxes
 
 MAX_TABLE_ENTRIES = 1 << 30
 
@@ -46,10 +47,7 @@ class Statistics:
     @classmethod
     def load(cls, path: Path) -> "Statistics":
         arrays = read_arrays(path, ["counts", "seen_triples", "cooccurrence"])
-        counts = arrays["counts"]
-        # Runs of formats 1 and 2 counted only the relations in the table.
-        totals = arrays.get("predicate_counts", counts.sum(axis=(0, 1))[1:])
-        return cls(counts, arrays["seen_triples"], arrays["cooccurrence"], totals)
+        return cls(**upgraded_statistics(arrays))
 
 
 def class_triples(
@@ -73,7 +71,7 @@ def check_table_size(vocabulary: Vocabulary) -> None:
         raise SggError(
             f"{classes - 1:,} object classes and {predicates - 1:,} predicates need a frequency "
             f"table of more than {MAX_TABLE_ENTRIES:,} entries, which is the limit; keep the "
-            "commonest, as convert.py's --objects and --predicates do"
+            "commonest, with `sgg convert`'s --objects and --predicates"
         )
 
 

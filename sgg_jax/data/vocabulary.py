@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 from jaxtyping import Int
 
+from sgg_jax._internal.files import read_json
 from sgg_jax.errors import SggError, located
-from sgg_jax.files import read_json
 
 FILE_NAME = "vocabulary.json"
 MAX_CLASSES = 1_000_000  # of either kind

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+from sgg_jax._internal.files import read_lines
 from sgg_jax.errors import SggError, located
-from sgg_jax.files import read_lines
 
 _log = logging.getLogger(__name__)
 _FIELD = re.compile(r"[^ \t\n]+")  # a no-break space at a token's edge is part of it

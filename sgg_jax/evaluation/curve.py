@@ -6,11 +6,11 @@ import numpy as np
 from jaxtyping import Float
 
 from sgg_jax.data.scenes import Scene
-from sgg_jax.debiasing import STRENGTHS
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.matching import Protocol, match
 from sgg_jax.evaluation.metrics import KS, TRIPLES_PER_BATCH, Totals
-from sgg_jax.evaluation.readings import Reading
+from sgg_jax.evaluation.predictions import Prediction
+from sgg_jax.losses.debiasing import STRENGTHS
 
 Point = dict[str, float]  # "strength", and the metrics at it
 # These need only each pair's best predicates, which halves the work.
@@ -23,25 +23,27 @@ class Curve:
         weights_at: Callable[[float], Float[np.ndarray, " predicates"]],
         predicates: Sequence[str],
         protocol: Protocol,
-        graph_of: Callable[[Reading], Graph],
+        graph_of: Callable[[Prediction], Graph],
     ) -> None:
         self._weights = [weights_at(strength) for strength in STRENGTHS]
         self._totals = [Totals(predicates, protocol, None) for _ in STRENGTHS]
         self._protocol, self._graph_of = protocol, graph_of
-        self._waiting: list[tuple[Scene, Reading]] = []
+        self._waiting: list[tuple[Scene, Prediction]] = []
         self._pairs = 0
 
-    def add(self, scene: Scene, reading: Reading) -> None:
+    def add(self, scene: Scene, prediction: Prediction) -> None:
         if len(scene.relations):
-            self._waiting.append((scene, reading))
-            self._pairs += len(reading.predicate_scores) + len(scene.relations)
+            self._waiting.append((scene, prediction))
+            self._pairs += len(prediction.predicate_scores) + len(scene.relations)
         if self._pairs >= TRIPLES_PER_BATCH:
             self._score_waiting()
 
     def _score_waiting(self) -> None:
         scenes = [scene for scene, _ in self._waiting]
         for weights, totals in zip(self._weights, self._totals, strict=True):
-            graphs = [self._graph_of(reading.adjusted(weights)) for _, reading in self._waiting]
+            graphs = [
+                self._graph_of(prediction.adjusted(weights)) for _, prediction in self._waiting
+            ]
             totals.add(graphs, match(scenes, graphs, max(KS), self._protocol))
         self._waiting, self._pairs = [], 0
 

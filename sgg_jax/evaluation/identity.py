@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from sgg_jax.boxes import iou
+from sgg_jax.config.schema import Task
 from sgg_jax.data.pairs import MATCH_IOU
 from sgg_jax.data.scenes import Scene
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.settings import Task
+from sgg_jax.ops.boxes import iou
 
 
 class Identities(NamedTuple):

@@ -10,28 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from sgg_jax._internal.devices import Devices
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.packing import EMPTY, Shape, plan_batches
 from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene, union_count
-from sgg_jax.debiasing import BOUNDED_SCALE, rarity_weights
-from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError
-from sgg_jax.evaluation.readings import Reading
+from sgg_jax.evaluation.predictions import Prediction
+from sgg_jax.losses.debiasing import BOUNDED_SCALE, rarity_weights
 from sgg_jax.models.building import Variables
 from sgg_jax.models.causal import CausalModel
 from sgg_jax.models.interface import INTERNALS
 from sgg_jax.models.labelling import Objects, final_objects
 from sgg_jax.models.layers import with_rounded_kernels
-from sgg_jax.settings import Effect
 
 _IMAGES_PER_DEVICE = 64
 # In the widest array of a batch, which sets the memory needed. More would not speed a CPU up.
 _NUMBERS_PER_CPU, _NUMBERS_PER_ACCELERATOR = 1 << 24, 1 << 26
 
 # One reading for each seed, or only one where the model is deterministic.
-Readings = list[Reading]
+Predictions = list[Prediction]
 
 
 class _Packed(NamedTuple):
@@ -82,7 +82,7 @@ class Predictor:
         indices: Int[np.ndarray, " scenes"],
         batch_size: int | None = None,
         seeds: Sequence[int] = (0,),
-    ) -> Iterator[tuple[int, Readings]]:
+    ) -> Iterator[tuple[int, Predictions]]:
         """Yields the index and readings of each of `indices`, in the order of their batches."""
         if not len(object_counts):
             return
@@ -104,21 +104,21 @@ class Predictor:
             return shards, self._devices.shard(pack(shards, shape, self._spec, self._model.classes))
 
         # The devices work on one batch while the caller takes the one before.
-        running: Iterator[tuple[int, Readings]] = iter(())
+        running: Iterator[tuple[int, Predictions]] = iter(())
         for shards, batch in prefetched(load, zip(plan.slots, plan.shapes, strict=True), devices):
             previous, running = running, self._unpacked(shards, self._predict(shared, batch))
             yield from previous
         yield from running
 
-    def read_each(
+    def predict_each(
         self, variables: Variables, examples: Iterable[Example], seeds: Sequence[int] = (0,)
-    ) -> Iterator[tuple[Scene, Readings]]:
+    ) -> Iterator[tuple[Scene, Predictions]]:
         """One scene at a time and on one device, for scenes whose sizes are not known ahead."""
         shared = self._devices.first().replicate((variables, np.array(seeds, np.uint32)))
         for example in examples:
             shards, batch = self._alone(example)
-            [(_, readings)] = self._unpacked(shards, self._predict_one(shared, batch))
-            yield example.scene, readings
+            [(_, predictions)] = self._unpacked(shards, self._predict_one(shared, batch))
+            yield example.scene, predictions
 
     def internals(self, variables: Variables, example: Example) -> dict[str, np.ndarray]:
         """What the model sows for each pair."""
@@ -141,7 +141,7 @@ class Predictor:
 
     def _unpacked(
         self, shards: Sequence[Sequence[Item]], packed: _Packed
-    ) -> Iterator[tuple[int, Readings]]:
+    ) -> Iterator[tuple[int, Predictions]]:
         packed = jax.device_get(packed)
         for device, items in enumerate(shards):
             found, scores, entropy, inputs_finite = jax.tree.map(itemgetter(device), packed)
@@ -160,11 +160,11 @@ class Predictor:
                 if not (finite and inputs_finite):
                     raise SggError(f"image {scene.image_id!r}: the model's scores are not finite")
                 spread = None if entropy is None else entropy[pairs]
-                readings = [
-                    Reading(scene.image_id, labels, confidence, boxes, of_seed[pairs], spread)
+                predictions = [
+                    Prediction(scene.image_id, labels, confidence, boxes, of_seed[pairs], spread)
                     for of_seed in scores
                 ]
-                yield item.scene_index, readings
+                yield item.scene_index, predictions
 
 
 def _item(index: int, example: Example) -> Item:

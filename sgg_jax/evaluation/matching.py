@@ -8,13 +8,13 @@ from typing import NamedTuple, get_args
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sgg_jax.boxes import enclosing, iou
+from sgg_jax.config.schema import Task
 from sgg_jax.data.scenes import Scene, offsets
 from sgg_jax.data.statistics import class_triples, triple_codes
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.identity import Identities, identify, place_in_group
-from sgg_jax.settings import Task
+from sgg_jax.ops.boxes import enclosing, iou
 
 IOU_THRESHOLD = 0.5
 _MATCHES_AT_ONCE = 1 << 16
@@ -38,7 +38,7 @@ class Protocol:
         return self.vrd or 1
 
 
-class Matches(NamedTuple):
+class Ranks(NamedTuple):
     """One entry for each true relation. Ranks count from 0 within the image."""
 
     image: Int[np.ndarray, " relations"]
@@ -78,7 +78,7 @@ class _Triples(NamedTuple):
 
 def match(
     scenes: Sequence[Scene], graphs: Sequence[Graph], depth: int, protocol: Protocol
-) -> Matches:
+) -> Ranks:
     """Looks `depth` deep into each ranking."""
     truth = _Triples.join(scenes, [scene.relations for scene in scenes])
     guess = _Triples.join(graphs, [graph.triples for graph in graphs])
@@ -95,10 +95,10 @@ def match(
     ranks = np.stack([_rank_within_image(guess.image, listed) for listed in lists])
 
     near = np.flatnonzero(ranks.min(axis=0, initial=UNMATCHED) < depth)
-    found = Matches(
+    found = Ranks(
         truth.image,
         class_triples(truth.rows, truth.labels),
-        *np.full((len(Matches._fields) - 2, len(truth.rows)), UNMATCHED),
+        *np.full((len(Ranks._fields) - 2, len(truth.rows)), UNMATCHED),
     )
     for guess_row, truth_row in _same_classes(guess.take(near), truth):
         guess_row = near[guess_row]

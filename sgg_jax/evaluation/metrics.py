@@ -10,15 +10,15 @@ from jaxtyping import Bool, Float, Int
 from sgg_jax.data.scenes import Scene
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.matching import Matches, Protocol, Rank, match
+from sgg_jax.evaluation.matches import Matches
+from sgg_jax.evaluation.matching import Protocol, Rank, Ranks, match
 from sgg_jax.evaluation.objects import ObjectTotals
-from sgg_jax.evaluation.outcomes import Outcomes
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
 KS = (20, 50, 100)
 BY_PREDICATE = "mR", "ngmR", "mR_pooled"
 TRIPLES_PER_BATCH = 50_000
-Prediction = TypeVar("Prediction")
+Predicted = TypeVar("Predicted")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Evaluation:
     images_without_triples: int  # which score zero
     objects: dict[str, float] | None = None  # "accuracy" in SGCls, and "mAP@0.5" in SGDet
     adjustment_curve: list[dict[str, float]] | None = None  # each point has its "strength"
-    outcomes: Outcomes | None = field(default=None, repr=False)
+    matches: Matches | None = field(default=None, repr=False)
     # The rest is present when seeds are given. `metrics` and `per_predicate` are then means.
     seeds: list[int] | None = None
     std: dict[str, float] | None = None
@@ -67,13 +67,13 @@ def evaluate_graphs(
 
 
 def batches(
-    predicted: Iterable[tuple[Scene, Prediction]],
-    graph_of: Callable[[Prediction], Graph],
+    predicted: Iterable[tuple[Scene, Predicted]],
+    graph_of: Callable[[Predicted], Graph],
     objects: ObjectTotals,
-) -> Iterator[tuple[list[Scene], list[Prediction]]]:
+) -> Iterator[tuple[list[Scene], list[Predicted]]]:
     """Groups the scenes that have a relation, with their predictions. `objects` sees them all."""
     scenes: list[Scene] = []
-    graphs: list[Prediction] = []
+    graphs: list[Predicted] = []
     size = 0
     for scene, graph in predicted:
         objects.add(scene, graph_of(graph))
@@ -107,7 +107,7 @@ def metric_names(protocol: Protocol) -> list[str]:
 
 
 def recall_terms(
-    found: Matches, protocol: Protocol, unseen: Bool[np.ndarray, " relations"]
+    found: Ranks, protocol: Protocol, unseen: Bool[np.ndarray, " relations"]
 ) -> dict[str, Terms]:
     """By the metric's name. Those in BY_PREDICATE have a column a predicate, and the rest one."""
     image, predicate = found.image, found.classes[:, 1] - 1
@@ -161,12 +161,12 @@ class Totals:
         }
         self._without_triples = 0
 
-    def unseen(self, found: Matches) -> Bool[np.ndarray, " relations"]:
+    def unseen(self, found: Ranks) -> Bool[np.ndarray, " relations"]:
         if self._zero_shot is None:
             return np.zeros(len(found.image), bool)
         return self._zero_shot.holds(found.classes)
 
-    def add(self, graphs: Sequence[Graph], found: Matches) -> None:
+    def add(self, graphs: Sequence[Graph], found: Ranks) -> None:
         self._without_triples += sum(len(graph.triples) == 0 for graph in graphs)
         for name, terms in recall_terms(found, self._protocol, self.unseen(found)).items():
             self._means[name].add(terms)

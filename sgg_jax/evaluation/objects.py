@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from sgg_jax.boxes import extent
+from sgg_jax.config.schema import Task
 from sgg_jax.data.scenes import Scene
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.identity import place_in_group, snapped
 from sgg_jax.evaluation.matching import IOU_THRESHOLD
-from sgg_jax.settings import Task
+from sgg_jax.ops.boxes import extent
 
 _BOX = np.dtype([("image", "i4"), ("label", "i4"), ("score", "f4"), ("box", "f4", 4)])
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sgg_jax.config.schema import Task
 from sgg_jax.data.dataset import names_found, read_scenes
 from sgg_jax.data.frames import Predicted, Sample, check_given, check_predicted_frame
 from sgg_jax.data.scenes import Scene
@@ -15,7 +16,6 @@ from sgg_jax.evaluation.graphs import Graph, read_graphs
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
 from sgg_jax.evaluation.zero_shot import ZeroShot
-from sgg_jax.settings import Task
 
 _log = logging.getLogger(__name__)
 

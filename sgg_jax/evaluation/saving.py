@@ -7,11 +7,11 @@ from typing import IO, NamedTuple
 
 import msgspec
 
+from sgg_jax._internal.files import open_file
+from sgg_jax._internal.outputs import written_whole
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.readings import Reading, uncertainty_record
-from sgg_jax.files import open_file
-from sgg_jax.outputs import written_whole
+from sgg_jax.evaluation.predictions import Prediction, uncertainty_record
 
 
 class PredictionFiles(NamedTuple):
@@ -22,9 +22,9 @@ class PredictionFiles(NamedTuple):
         if self.graphs is not None:
             self.graphs.write(graph.line(vocabulary))
 
-    def add_readings(self, readings: Sequence[Reading], vocabulary: Vocabulary) -> None:
+    def add_predictions(self, predictions: Sequence[Prediction], vocabulary: Vocabulary) -> None:
         if self.uncertainty is not None:
-            record = uncertainty_record(readings, vocabulary)
+            record = uncertainty_record(predictions, vocabulary)
             self.uncertainty.write(msgspec.json.encode(record) + b"\n")
 
 

@@ -12,10 +12,10 @@ from jaxtyping import Float, Int
 from sgg_jax.data.scenes import Scene
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.matching import UNMATCHED, Matches, Protocol, match
+from sgg_jax.evaluation.matches import Matches
+from sgg_jax.evaluation.matching import UNMATCHED, Protocol, Ranks, match
 from sgg_jax.evaluation.metrics import KS, Evaluation, PredicateRecall, Totals, batches
 from sgg_jax.evaluation.objects import ObjectTotals
-from sgg_jax.evaluation.outcomes import Outcomes
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
 MAX_SEEDS = 100
@@ -43,7 +43,7 @@ class _Oracle:
     def __init__(self, seeds: int) -> None:
         self._sums, self._images = np.zeros((seeds, len(_CUTS))), 0
 
-    def add(self, found: Sequence[Matches]) -> None:
+    def add(self, found: Sequence[Ranks]) -> None:
         ranks: Int[np.ndarray, "seeds relations"] = np.stack([one.constrained for one in found])
         image = found[0].image
         hits = np.minimum.accumulate(ranks)[..., None] < _CUTS
@@ -60,24 +60,24 @@ def evaluate_samples(
     predicates: Sequence[str],
     protocol: Protocol,
     zero_shot: ZeroShot | None = None,
-    outcomes: bool = False,
+    matches: bool = False,
 ) -> Evaluation:
     totals = [Totals(predicates, protocol, zero_shot) for _ in seeds]
     objects = ObjectTotals(protocol.task)
     oracle, drawn = _Oracle(len(seeds)), _Oracle(len(seeds))
 
-    def matched(scenes: Sequence[Scene], graphs: Sequence[Graph]) -> Matches:
+    def matched(scenes: Sequence[Scene], graphs: Sequence[Graph]) -> Ranks:
         return match(scenes, graphs, UNMATCHED, protocol)
 
     distinct, kept = 1, []
     for scenes, samples in batches(predicted, lambda one: one.graphs[0], objects):
         by_seed = list(zip(*(one.graphs for one in samples), strict=True))
         found, distinct = [matched(scenes, graphs) for graphs in by_seed], len(by_seed)
-        for total, graphs, matches in zip(totals, by_seed, found, strict=False):
-            total.add(graphs, matches)
+        for total, graphs, ranks in zip(totals, by_seed, found, strict=False):
+            total.add(graphs, ranks)
         oracle.add(found)
-        if outcomes:
-            kept.append(Outcomes.of_batch(scenes, by_seed[0], found, totals[0].unseen(found[0])))
+        if matches:
+            kept.append(Matches.of_batch(scenes, by_seed[0], found, totals[0].unseen(found[0])))
         if draws := list(zip(*(one.draws for one in samples), strict=True)):
             drawn.add([matched(scenes, graphs) for graphs in draws])
 
@@ -88,7 +88,7 @@ def evaluate_samples(
     return replace(
         result,
         objects=objects.result(),
-        outcomes=Outcomes.joined(kept) if outcomes else None,
+        matches=Matches.joined(kept) if matches else None,
         seeds=list(seeds),
         oracle_recall=uncut,
         oracle_recall_at={f"oR@{k}": row for k, row in zip(KS, cut, strict=True)},

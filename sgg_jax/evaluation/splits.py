@@ -8,22 +8,22 @@ import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
+from sgg_jax._internal.devices import Devices
+from sgg_jax.config.schema import Task
 from sgg_jax.data.scenes import Examples, Scene
-from sgg_jax.data.store import Split
+from sgg_jax.data.store.reading import Split
 from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
-from sgg_jax.devices import Devices
 from sgg_jax.evaluation.curve import Curve
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import KS, Evaluation, evaluate_graphs
-from sgg_jax.evaluation.readings import Reading, for_each_seed, softmax_draws, to_graph
+from sgg_jax.evaluation.predictions import Prediction, for_each_seed, softmax_draws, to_graph
 from sgg_jax.evaluation.saving import NO_FILES, PredictionFiles
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.models.building import Variables
-from sgg_jax.settings import Task
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Request:
     seeds: Sequence[int] | None = None  # without any, the seed is 0, with no oracle recall
     adjustment: float = 0.0
     curve: bool = False  # the recalls at every strength of adjustment, under the first seed
-    outcomes: bool = False  # each true relation's ranks
+    matches: bool = False  # each true relation's ranks
     batch_size: int | None = None
     files: PredictionFiles = NO_FILES
 
@@ -67,8 +67,8 @@ class Evaluator:
         renumbered, predicates = self._renumbering(classes), split.vocabulary.predicates
         summed = self.among.summed if self.among else None
 
-        def graph_of(reading: Reading, depth: int = max(KS)) -> Graph:
-            return renumbered(to_graph(reading, depth, protocol.per_pair))
+        def graph_of(prediction: Prediction, depth: int = max(KS)) -> Graph:
+            return renumbered(to_graph(prediction, depth, protocol.per_pair))
 
         weights_at = partial(self.predictor.adjustment_weights, self.training_counts)
         weights, best_only = weights_at(request.adjustment), partial(graph_of, depth=0)
@@ -78,16 +78,18 @@ class Evaluator:
             for scene, unadjusted in self._predict(variables, split, examples, request):
                 if curve:
                     curve.add(scene, unadjusted[0])
-                readings = [one.adjusted(weights) for one in unadjusted]
-                graphs = list(map(graph_of, readings))
+                predictions = [one.adjusted(weights) for one in unadjusted]
+                graphs = list(map(graph_of, predictions))
                 request.files.add_graph(graphs[0], classes)
-                request.files.add_readings(for_each_seed(readings, seeds), self.vocabulary)
-                draws = softmax_draws(readings[0], seeds) if len(seeds) > len(readings) else []
+                request.files.add_predictions(for_each_seed(predictions, seeds), self.vocabulary)
+                draws = (
+                    softmax_draws(predictions[0], seeds) if len(seeds) > len(predictions) else []
+                )
                 yield scene, Samples(graphs, list(map(renumbered, draws)))
 
         scoring = predicates, protocol, request.zero_shot
-        if request.seeds or request.outcomes:
-            result = evaluate_samples(predicted(), seeds, *scoring, request.outcomes)
+        if request.seeds or request.matches:
+            result = evaluate_samples(predicted(), seeds, *scoring, request.matches)
         else:
             graphs = ((scene, samples.graphs[0]) for scene, samples in predicted())
             result = evaluate_graphs(graphs, *scoring, summed)
@@ -95,7 +97,7 @@ class Evaluator:
 
     def _predict(
         self, variables: Variables, split: Split, examples: Examples | None, request: Request
-    ) -> Iterator[tuple[Scene, list[Reading]]]:
+    ) -> Iterator[tuple[Scene, list[Prediction]]]:
         """Yields this process's scenes, each with its readings."""
         source, among = split if examples is None else examples, self.among
         source = TranslatedSplit(source, split.vocabulary, self.vocabulary, self.task == "predcls")
@@ -103,7 +105,7 @@ class Evaluator:
         options = request.batch_size, request.seeds or [0]
         found = self.predictor.read(variables, source, split.object_counts[own], own, *options)
         bar = tqdm(found, split.name, len(own), leave=False, unit="scene", disable=None)
-        return ((split.scene(index), readings) for index, readings in bar)
+        return ((split.scene(index), predictions) for index, predictions in bar)
 
     def _renumbering(self, classes: Vocabulary) -> Callable[[Graph], Graph]:
         """Returns a function from a graph in the model's classes to the same graph in these."""

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, Int
 
+from sgg_jax._internal.files import read_json
 from sgg_jax.data.statistics import triple_codes
 from sgg_jax.data.vocabulary import ClassIndex
 from sgg_jax.errors import located
-from sgg_jax.files import read_json
 
 
 @dataclass(frozen=True)

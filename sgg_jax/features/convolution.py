@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sgg_jax.models.matmul import exactness, product
+from sgg_jax.ops.matmul import exactness, product
 
 Maps = Float[Array, "channels height width *batch"]
 Kernel = Float[Array, "outputs inputs_per_group size size"]

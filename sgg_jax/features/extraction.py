@@ -9,20 +9,20 @@ import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
+from sgg_jax.config.schema import Precision
 from sgg_jax.data.dataset import Dataset
 from sgg_jax.data.detections import read_detections, with_supplied_logits
 from sgg_jax.data.overlap import check_splits
 from sgg_jax.data.pairs import assigned_labels, assigned_pairs, sample_pairs
 from sgg_jax.data.photos import Photos, check_photo
 from sgg_jax.data.scenes import Example, Scene, scene_seed, union_count, union_rows
-from sgg_jax.data.store import store_file
-from sgg_jax.data.store_layout import Contents, DetectionRoom
-from sgg_jax.data.store_writer import Seen, check_vacant, write_store_file
+from sgg_jax.data.store.layout import Contents, DetectionRoom
+from sgg_jax.data.store.reading import store_file
+from sgg_jax.data.store.writing import SceneFeatures, check_vacant, write_store_file
 from sgg_jax.errors import SggError
 from sgg_jax.features import layout
-from sgg_jax.features.extractors import Detector, Extractor, View
+from sgg_jax.features.extractors import Detector, Extractor, ImageFeatures
 from sgg_jax.formats.named import dataset_of, lasting_name, photos_of
-from sgg_jax.settings import Precision
 
 _SAMPLE_BYTES = 512 << 10  # of unions an image: 64 at the papers' width
 Supplied = Mapping[str, Sequence[Scene]]
@@ -114,14 +114,14 @@ def _check_photos(dataset: Dataset, photos: Photos) -> None:
 
 def _from_layout(
     contents: Contents, supplied: Supplied | None, split: str, first: int
-) -> Iterator[Seen]:
+) -> Iterator[SceneFeatures]:
     scenes, vocabulary = contents.dataset.splits[split][first:], contents.dataset.vocabulary
     if supplied is None:
-        return map(Seen, layout.extract_each(scenes))
+        return map(SceneFeatures, layout.extract_each(scenes))
     found = supplied[split][first:]
     examples = map(Example, found, layout.extract_each(found))
     detected = (with_supplied_logits(example, vocabulary) for example in examples)
-    return map(Seen, layout.extract_each(scenes), detected)
+    return map(SceneFeatures, layout.extract_each(scenes), detected)
 
 
 def _from_photos(
@@ -132,22 +132,22 @@ def _from_photos(
     detector: Detector | None,
     split: str,
     first: int,
-) -> Iterator[Seen]:
+) -> Iterator[SceneFeatures]:
     scenes, room = contents.dataset.splits[split], contents.detections
     most = room.most_unions(split, extractor.spec.directed).tolist() if room else []
 
-    def see(later: int, view: View) -> Seen:
+    def see(later: int, image_features: ImageFeatures) -> SceneFeatures:
         index = first + later
         scene = scenes[index]
-        annotated = view.features(scene) if contents.annotated else None
+        annotated = image_features.features(scene) if contents.annotated else None
         if room is None:
-            return Seen(annotated)
+            return SceneFeatures(annotated)
         sampler = partial(_stored_unions, scene, most[index], extractor.spec.directed)
         if supplied is None:
-            return Seen(annotated, view.detected(sampler))
-        return Seen(annotated, view.supplied(supplied[split][index], sampler))
+            return SceneFeatures(annotated, image_features.detected(sampler))
+        return SceneFeatures(annotated, image_features.supplied(supplied[split][index], sampler))
 
-    return extractor.map_views(see, scenes[first:], photos, detector)
+    return extractor.map_images(see, scenes[first:], photos, detector)
 
 
 def _stored_unions(

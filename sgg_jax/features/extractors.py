@@ -10,7 +10,7 @@ from jaxtyping import Int
 from PIL import Image
 
 from sgg_jax.data.dataset import MAX_BOXES
-from sgg_jax.data.detections import Found, with_supplied_logits
+from sgg_jax.data.detections import Detections, with_supplied_logits
 from sgg_jax.data.photos import Photos, scene_photo
 from sgg_jax.data.prefetch import prefetched_in_groups
 from sgg_jax.data.scenes import Example, Features, Scene, network_size, union_pairs
@@ -20,7 +20,7 @@ from sgg_jax.errors import SggError
 from sgg_jax.features import layout
 
 if TYPE_CHECKING:
-    from sgg_jax.features.networks import PhotoNetwork, Sight
+    from sgg_jax.features.networks import FeatureMaps, PhotoNetwork
 
 _log = logging.getLogger(__name__)
 DETECTORS = "own", "owlvit"
@@ -52,9 +52,9 @@ class Extractor:
         """Enough to decode the next photos while every device works."""
         return max(4, self.network.photos_a_call) * len(self.network.lanes) if self.network else 2
 
-    def map_views(
+    def map_images(
         self,
-        work: Callable[[int, "View"], Result],
+        work: Callable[[int, "ImageFeatures"], Result],
         scenes: Sequence[Scene],
         photos: Photos,
         detector: "Detector | None" = None,
@@ -68,9 +68,11 @@ class Extractor:
             images = [scenes[index] for index in group]
             decoded = [scene_photo(photos, image) for image in images]
             options = _uses_rpn(detector), places
-            sights = network.look_together(decoded, images, *options) if network else [None]
-            for index, image, photo, sight in zip(group, images, decoded, sights, strict=True):
-                yield work(index, View(self, image, photo, detector, sight))
+            all_maps = network.look_together(decoded, images, *options) if network else [None]
+            for index, image, photo, feature_maps in zip(
+                group, images, decoded, all_maps, strict=True
+            ):
+                yield work(index, ImageFeatures(self, image, photo, detector, feature_maps))
 
         shapes = [canvas_shape(network_size(scene)) for scene in scenes]
         return prefetched_in_groups(each, shapes, places, self.threads)
@@ -99,8 +101,8 @@ def _uses_rpn(detector: Detector | None) -> bool:
     return detector is not None and detector.name == "own"
 
 
-class View:
-    """One photo, which goes through the trunk once however many boxes are asked about."""
+class ImageFeatures:
+    """One photo, which goes through the backbone once however many boxes are asked about."""
 
     def __init__(
         self,
@@ -108,13 +110,15 @@ class View:
         image: Scene,
         photo: Image.Image | None,
         detector: Detector | None = None,
-        sight: "Sight | None" = None,
+        feature_maps: "FeatureMaps | None" = None,
     ) -> None:
         self._extractor, self._network = extractor, extractor.network
         self._image, self._photo, self._detector = image, photo, detector
         if self._network:
             assert photo is not None
-            self._sight = sight or self._network.look(photo, image, _uses_rpn(detector))
+            self._feature_maps = feature_maps or self._network.look(
+                photo, image, _uses_rpn(detector)
+            )
 
     def unions(self, scene: Scene, rows: Int[np.ndarray, " unions"] | None = None) -> np.ndarray:
         pairs = union_pairs(len(scene.boxes), self._extractor.spec.directed)
@@ -123,7 +127,7 @@ class View:
             return layout.of_pairs(scene.boxes, pairs)
         if not len(pairs):
             return np.empty((0, self._extractor.spec.union_dim), self._network.dtype)
-        return self._network.unions(self._sight, scene, pairs)
+        return self._network.unions(self._feature_maps, scene, pairs)
 
     def features(self, scene: Scene, sampler: Sampler = _every) -> Features:
         return renumbered_features(self._as_computed(scene, sampler), self._extractor.to_own)
@@ -135,7 +139,7 @@ class View:
             size = np.array([scene.width, scene.height], np.float32)
             roi, logits = layout.of_boxes(scene.boxes, size).astype(np.float16), None
         else:
-            roi, logits = self._network.objects(self._sight, scene)
+            roi, logits = self._network.objects(self._feature_maps, scene)
         return Features(roi, self.unions(scene, rows), logits, union_rows=rows)
 
     def supplied(self, scene: Scene, sampler: Sampler = _every) -> Example:
@@ -150,13 +154,13 @@ class View:
         per_class = scene.boxes[:, None] if as_detections else None
         return Example(scene, self.features(scene)._replace(boxes_per_class=per_class))
 
-    def detect(self) -> Found:
+    def detect(self) -> Detections:
         detector = self._detector
         assert detector and self._photo
         if detector.owlvit:
-            return Found(detector.owlvit(self._photo, self._image, detector.limit))
+            return Detections(detector.owlvit(self._photo, self._image, detector.limit))
         assert self._network
-        found = self._network.detect(self._sight, self._image, detector.limit)
+        found = self._network.detect(self._feature_maps, self._image, detector.limit)
         labels = self._extractor.from_own[found.scene.labels]
         return found._replace(scene=replace(found.scene, labels=labels))
 

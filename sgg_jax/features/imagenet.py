@@ -10,19 +10,19 @@ from jaxtyping import Array, Float
 
 from sgg_jax.data.scenes import Scene, network_size
 from sgg_jax.features import layout
+from sgg_jax.features.backbone import STRIDES, ResNet
 from sgg_jax.features.canvas import Canvas
 from sgg_jax.features.convolution import Maps
 from sgg_jax.features.networks import (
+    FeatureMaps,
     PairList,
     PhotoNetwork,
     Rows,
-    Sight,
     distinct_unions,
     resized_boxes,
 )
 from sgg_jax.features.parameters import Converter, Params
 from sgg_jax.features.pooling import box_means
-from sgg_jax.features.trunk import STRIDES, ResNet
 
 _RESNET = ResNet(mean=(123.675, 116.28, 103.53), deviation=(58.395, 57.12, 57.375))
 _UNION_STAGE = 2
@@ -37,7 +37,7 @@ def _stage_means(_: Params, stages: list[Maps], boxes: Array, which: tuple[int, 
 
 
 class ImageNetNetwork(PhotoNetwork):
-    """A classifier's trunk. Its means over a box say nothing of place, so layout is appended."""
+    """A classifier's backbone. Its means over a box say nothing of place, so layout is appended."""
 
     _look = staticmethod(
         jax.jit(
@@ -60,14 +60,14 @@ class ImageNetNetwork(PhotoNetwork):
     def try_out(self, params: Params, canvas: Canvas) -> Any:
         return self._look(params, canvas, detecting=False)
 
-    def objects(self, sight: Sight, scene: Scene) -> tuple[Rows, None]:
-        means = self._in_chunks(self._objects, sight, self._clipped(scene))
+    def objects(self, feature_maps: FeatureMaps, scene: Scene) -> tuple[Rows, None]:
+        means = self._in_chunks(self._objects, feature_maps, self._clipped(scene))
         size = np.array([scene.width, scene.height], np.float32)
         return np.hstack([means, layout.of_boxes(scene.boxes, size)], dtype=self.dtype), None
 
-    def unions(self, sight: Sight, scene: Scene, pairs: PairList) -> Rows:
+    def unions(self, feature_maps: FeatureMaps, scene: Scene, pairs: PairList) -> Rows:
         unions, which = distinct_unions(self._clipped(scene), pairs)
-        means = self._in_chunks(self._unions, sight, unions)[which]
+        means = self._in_chunks(self._unions, feature_maps, unions)[which]
         return np.hstack([means, layout.of_pairs(scene.boxes, pairs)], dtype=self.dtype)
 
     def _clipped(self, scene: Scene) -> Float[np.ndarray, "objects 4"]:

@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from sgg_jax import boxes as geometry
 from sgg_jax.data.scenes import Features, FeatureSpec, Scene, offsets, ordered_pairs, union_count
+from sgg_jax.ops import boxes as geometry
 
 _PAIRS_PER_CHUNK = 1 << 14
 _BIN_CENTRES = np.linspace(-1, 1, 5, dtype=np.float32)
 SPEC = FeatureSpec("layout", 1, roi_dim=60, union_dim=120, directed=True, detector_logits=False)
 
 
-class Mirror(NamedTuple):
+class Flip(NamedTuple):
     """Turns features into those of the mirrored scene, by moving and negating columns."""
 
     columns: Int[np.ndarray, " width"]
     signs: Int[np.ndarray, " width"]
 
     @classmethod
-    def of(cls, measurements: int, negated: dict[int, int]) -> "Mirror":
+    def of(cls, measurements: int, negated: dict[int, int]) -> "Flip":
         """`negated` has, for each measurement that changes, the one whose negative it becomes."""
         source = np.array([negated.get(index, index) for index in range(measurements)])
         changes = np.isin(np.arange(measurements), list(negated))
@@ -41,8 +41,8 @@ class Mirror(NamedTuple):
         return features[:, np.r_[:others, others + self.columns]] * signs
 
 
-BOX_MIRROR = Mirror.of(10, {0: 2, 2: 0, 4: 4})
-PAIR_MIRROR = Mirror.of(20, {0: 0, 2: 2, 4: 6, 6: 4, 18: 18})
+BOX_FLIP = Flip.of(10, {0: 2, 2: 0, 4: 4})
+PAIR_FLIP = Flip.of(20, {0: 0, 2: 2, 4: 6, 6: 4, 18: 18})
 
 
 def extract(scenes: Sequence[Scene]) -> Features:

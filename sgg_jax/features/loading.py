@@ -6,8 +6,9 @@ from pathlib import Path
 import jax
 from PIL import Image
 
+from sgg_jax._internal.devices import Devices
+from sgg_jax.config.schema import Precision
 from sgg_jax.data.vocabulary import read_vocabulary
-from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, located
 from sgg_jax.features.canvas import on_canvas
 from sgg_jax.features.imagenet import ImageNetNetwork
@@ -21,7 +22,6 @@ from sgg_jax.features.weights import (
     read_checkpoint,
     read_safetensors,
 )
-from sgg_jax.settings import Precision
 
 _log = logging.getLogger(__name__)
 RUN_FILE = "extractor.safetensors"

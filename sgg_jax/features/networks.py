@@ -10,22 +10,22 @@ import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
-from sgg_jax.boxes import enclosing
-from sgg_jax.data.detections import Found
+from sgg_jax._internal.devices import Devices, Lane
+from sgg_jax.data.detections import Detections
 from sgg_jax.data.scenes import FeatureSpec, Scene, network_scale, network_size
-from sgg_jax.devices import Devices, Lane
 from sgg_jax.features.canvas import Canvas, on_canvas
 from sgg_jax.features.parameters import Converter, Params
 from sgg_jax.features.weights import Weights
 from sgg_jax.models.importing.conversion import Tensors
+from sgg_jax.ops.boxes import enclosing
 
 FEW, _MANY = 32, 128  # boxes a call
 Rows = Float[np.ndarray, "rows width"]
 PairList = Int[np.ndarray, "pairs 2"]
 
 
-class Sight(NamedTuple):
-    """What the trunk made of a photo, on the device that made it."""
+class FeatureMaps(NamedTuple):
+    """What the backbone made of a photo, on the device that made it."""
 
     lane: Lane
     maps: Any
@@ -49,27 +49,27 @@ class PhotoNetwork:
         self.photos_a_call = 1 if devices.are_cpus else 8
         self._most_for_few = _MANY // 2 if devices.are_cpus else FEW
 
-    def look(self, photo: Image.Image, scene: Scene, detecting: bool = False) -> Sight:
+    def look(self, photo: Image.Image, scene: Scene, detecting: bool = False) -> FeatureMaps:
         return self.look_together([photo], [scene], detecting, places=1)[0]
 
     def look_together(
         self, photos: Sequence[Image.Image], scenes: Sequence[Scene], detecting: bool, places: int
-    ) -> list[Sight]:
+    ) -> list[FeatureMaps]:
         """One call for up to `places` photos of one canvas."""
         canvases = list(map(on_canvas, photos, map(network_size, scenes)))
         canvases += canvases[:1] * (places - len(canvases))
         stacked, lane = jax.tree.map(lambda *each: np.stack(each), *canvases), self.lanes.next()
         seen = lane.call(_for_each, stacked, function=self._look, detecting=detecting)
-        return [Sight(lane, *one) for one in seen[: len(scenes)]]
+        return [FeatureMaps(lane, *one) for one in seen[: len(scenes)]]
 
-    def objects(self, sight: Sight, scene: Scene) -> tuple[Rows, Rows | None]:
+    def objects(self, feature_maps: FeatureMaps, scene: Scene) -> tuple[Rows, Rows | None]:
         """Each box's feature, and its logits if there is a detector."""
         raise NotImplementedError
 
-    def unions(self, sight: Sight, scene: Scene, pairs: PairList) -> Rows:
+    def unions(self, feature_maps: FeatureMaps, scene: Scene, pairs: PairList) -> Rows:
         raise NotImplementedError
 
-    def detect(self, sight: Sight, scene: Scene, limit: int) -> Found:
+    def detect(self, feature_maps: FeatureMaps, scene: Scene, limit: int) -> Detections:
         raise NotImplementedError
 
     def _converted(self, converter: Converter) -> Params:
@@ -81,7 +81,9 @@ class PhotoNetwork:
 
     _look: Callable[..., tuple[Any, Any]]
 
-    def _in_chunks(self, function: Callable[..., Any], sight: Sight, rows: np.ndarray) -> Any:
+    def _in_chunks(
+        self, function: Callable[..., Any], feature_maps: FeatureMaps, rows: np.ndarray
+    ) -> Any:
         """Applies `function(params, maps, rows)` with a few fixed numbers of rows."""
         results, start = list[Any](), 0
         while not results or start < len(rows):
@@ -89,7 +91,7 @@ class PhotoNetwork:
             chunk = np.zeros((size, *rows.shape[1:]), np.float32)
             chunk[: len(rows) - start] = rows[start : start + size]
             options = {"function": function, "dtype": self.dtype}
-            results.append(sight.lane.call(_converting, sight.maps, chunk, **options))
+            results.append(feature_maps.lane.call(_converting, feature_maps.maps, chunk, **options))
             start += size
         return jax.tree.map(
             lambda *each: np.concatenate(each)[: len(rows)], *jax.device_get(results)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from sgg_jax.data.scenes import Scene, detected_scene
 from sgg_jax.errors import SggError, needing
-from sgg_jax.features.nms import best_detections
+from sgg_jax.ops.nms import best_detections
 
 NAME = "google/owlvit-base-patch32"
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)  # CLIP's

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sgg_jax.features.trunk import STRIDES
+from sgg_jax.features.backbone import STRIDES
 from sgg_jax.models.importing.conversion import Tensors
 
 Params = dict[str, Any]
@@ -30,7 +30,7 @@ class Converter:
         stem["kernel"] = stem["kernel"][:, ::-1]  # the reference reads BGR
         anchors = [f"rpn.anchor_generator.cell_anchors.{n}" for n in range(len(STRIDES) + 1)]
         return {
-            "trunk": self._resnet(body, stem, epsilon=0),
+            "backbone": self._resnet(body, stem, epsilon=0),
             "fpn": {
                 f"{ours}{level}": self._layer(f"backbone.fpn.fpn_{theirs}{level + 1}")
                 for ours, theirs in (("inner", "inner"), ("output", "layer"))

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sgg_jax.boxes import area
+from sgg_jax.features.backbone import STRIDES
 from sgg_jax.features.canvas import MOST_PIXELS, Canvas
 from sgg_jax.features.convolution import Maps, looped_on_cpu
-from sgg_jax.features.trunk import STRIDES
-from sgg_jax.models.matmul import product
+from sgg_jax.ops.boxes import area
+from sgg_jax.ops.matmul import product
 
 BINS, _SAMPLES = 7, 2  # a side, and samples a bin's side
 Boxes = Float[Array, "boxes 4"]

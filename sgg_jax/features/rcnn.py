@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sgg_jax.boxes import extent
+from sgg_jax.features.backbone import STRIDES, Fpn, ResNet
 from sgg_jax.features.canvas import Canvas
 from sgg_jax.features.convolution import Conv, Linear, Maps
-from sgg_jax.features.nms import best_detections, survivors
 from sgg_jax.features.pooling import Boxes, Pyramid, level_for, roi_align
-from sgg_jax.features.trunk import STRIDES, Fpn, ResNet
+from sgg_jax.ops.boxes import extent
+from sgg_jax.ops.nms import best_detections, survivors
 
 _MEAN = 122.7717, 115.9465, 102.9801
 _CANDIDATES, _PROPOSALS, _PROPOSAL_OVERLAP = 6000, 1000, 0.7  # the first is for each level
@@ -92,11 +92,11 @@ class FasterRcnn(nn.Module):
     """Boxes are in the pixels of the resized photo."""
 
     def setup(self) -> None:
-        self.trunk, self.fpn, self.rpn = ResNet(_MEAN, (1, 1, 1)), Fpn(), Rpn()
+        self.backbone, self.fpn, self.rpn = ResNet(_MEAN, (1, 1, 1)), Fpn(), Rpn()
         self.head, self.classifier, self.regressor = BoxHead(), Linear(), Linear()
 
     def levels(self, canvas: Canvas) -> list[Maps]:
-        return self.fpn(self.trunk(canvas), canvas)
+        return self.fpn(self.backbone(canvas), canvas)
 
     def look(self, canvas: Canvas, detecting: bool) -> tuple[Pyramid, Candidates | None]:
         """All that depends on the canvas's shape."""

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from sgg_jax.data.detections import Found
+from sgg_jax.data.detections import Detections
 from sgg_jax.data.scenes import Scene, detected_scene, network_scale
 from sgg_jax.errors import SggError
 from sgg_jax.features.canvas import Canvas
 from sgg_jax.features.networks import (
     FEW,
+    FeatureMaps,
     PairList,
     PhotoNetwork,
     Rows,
-    Sight,
     distinct_unions,
     resized_boxes,
 )
@@ -55,20 +55,22 @@ class DetectorNetwork(PhotoNetwork):
         self._detect(params, pyramid, candidates, limit=1)
         return pyramid
 
-    def objects(self, sight: Sight, scene: Scene) -> tuple[Rows, Rows]:
-        return self._in_chunks(self._describe, sight, resized_boxes(scene))
+    def objects(self, feature_maps: FeatureMaps, scene: Scene) -> tuple[Rows, Rows]:
+        return self._in_chunks(self._describe, feature_maps, resized_boxes(scene))
 
-    def unions(self, sight: Sight, scene: Scene, pairs: PairList) -> Rows:
+    def unions(self, feature_maps: FeatureMaps, scene: Scene, pairs: PairList) -> Rows:
         unions, which = distinct_unions(resized_boxes(scene), pairs)
-        return self._in_chunks(self._describe, sight, unions)[0][which]
+        return self._in_chunks(self._describe, feature_maps, unions)[0][which]
 
-    def detect(self, sight: Sight, scene: Scene, limit: int) -> Found:
-        padded = sight.lane.call(self._detect, sight.maps, sight.candidates, limit=limit)
+    def detect(self, feature_maps: FeatureMaps, scene: Scene, limit: int) -> Detections:
+        padded = feature_maps.lane.call(
+            self._detect, feature_maps.maps, feature_maps.candidates, limit=limit
+        )
         padded = jax.device_get(padded)
         labels, scores, logits, per_class = (rows[padded.labels > 0] for rows in padded)
         per_class = per_class / network_scale(scene)
         found = detected_scene(scene, per_class[np.arange(len(labels)), labels])
-        return Found(replace(found, labels=labels, scores=scores), logits, per_class)
+        return Detections(replace(found, labels=labels, scores=scores), logits, per_class)
 
 
 class RelationNetwork(DetectorNetwork):
@@ -93,7 +95,7 @@ class RelationNetwork(DetectorNetwork):
         pyramid, pairs = super().try_out(params, canvas), jnp.zeros((FEW, 2, 4))
         return self._describe(params, pyramid, pairs[:, 0]), self._unions(params, pyramid, pairs)
 
-    def unions(self, sight: Sight, scene: Scene, pairs: PairList) -> Rows:
+    def unions(self, feature_maps: FeatureMaps, scene: Scene, pairs: PairList) -> Rows:
         unordered, which = np.unique(np.sort(pairs, axis=1), axis=0, return_inverse=True)
-        both = self._in_chunks(self._unions, sight, resized_boxes(scene)[unordered])
+        both = self._in_chunks(self._unions, feature_maps, resized_boxes(scene)[unordered])
         return both[which, (pairs[:, 0] > pairs[:, 1]).astype(int)]

@@ -4,11 +4,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sgg_jax.boxes import enclosing
+from sgg_jax.features.backbone import STRIDES
 from sgg_jax.features.convolution import Conv, FrozenNorm, max_pool
 from sgg_jax.features.pooling import BINS, Boxes, Pyramid, roi_align
 from sgg_jax.features.rcnn import BoxHead, pooled
-from sgg_jax.features.trunk import STRIDES
+from sgg_jax.ops.boxes import enclosing
 
 _MASK_SIDE = 4 * BINS - 1
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from sgg_jax._internal.files import MAX_LINE_BYTES
 from sgg_jax.data.scenes import Scene
 from sgg_jax.errors import SggError, located
-from sgg_jax.files import MAX_LINE_BYTES
 
 # Our name for each array that is read, by each name that it may have in a file.
 _KEYS = {

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from sgg_jax.boxes import iou
 from sgg_jax.data.dataset import Dataset, parse_record
 from sgg_jax.data.detections import DetectionsRecord
 from sgg_jax.data.frames import Predicted, Sample, check_predicted_frame
 from sgg_jax.data.overlap import check_splits
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import FeatureSpec, Scene, detected_scene
-from sgg_jax.data.store import store_file
-from sgg_jax.data.store_arrays import checksum
-from sgg_jax.data.store_layout import Contents, DetectionRoom
-from sgg_jax.data.store_writer import Seen, check_vacant, write_store_file
+from sgg_jax.data.store.arrays import checksum
+from sgg_jax.data.store.layout import Contents, DetectionRoom
+from sgg_jax.data.store.reading import store_file
+from sgg_jax.data.store.writing import SceneFeatures, check_vacant, write_store_file
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.features.user_arrays import FEATURE_KEYS, Arrays, spec_of, user_example
 from sgg_jax.features.user_files import FeatureFile, find_features
 from sgg_jax.formats.named import dataset_of
+from sgg_jax.ops.boxes import iou
 
 _log = logging.getLogger(__name__)
 _ABOUT_BOXES = "boxes", "labels", "scores", "width", "height"
@@ -90,18 +90,18 @@ def _write(data: Dataset, source: _Source, target: Path, overwrite: bool) -> Non
         sample = user_example(scenes[first], arrays, spec, data.vocabulary, detected)
     _log.info("%s", _described(spec, "union" in arrays, detected))
 
-    def read(number: int) -> Seen:
+    def read(number: int) -> SceneFeatures:
         with located(source.place(number)):
             arrays = first_arrays if number == first else source.read(number)
             if "logits" in arrays and not spec.detector_logits and counts[number]:
                 raise SggError(f"has `logits`, but {source.place(first)} has none")
             example = user_example(scenes[number], arrays, spec, data.vocabulary, detected)
-        return Seen(None, example) if detected else Seen(example.features)
+        return SceneFeatures(None, example) if detected else SceneFeatures(example.features)
 
     ends = itertools.pairwise([0, *itertools.accumulate(map(len, data.splits.values()))])
     numbers = {split: range(*span) for split, span in zip(data.splits, ends, strict=True)}
 
-    def extract(split: str, done: int) -> Iterable[Seen]:
+    def extract(split: str, done: int) -> Iterable[SceneFeatures]:
         return (prefetched if source.in_any_order else map)(read, numbers[split][done:])
 
     room = {split: counts[span.start : span.stop] for split, span in numbers.items()}

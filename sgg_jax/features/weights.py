@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
+from sgg_jax.config.schema import Precision
 from sgg_jax.errors import SggError, needing
-from sgg_jax.settings import Precision
 
 Kind = Literal["resnet", "faster-rcnn", "relation-heads"]
 _SHORT_NAMES = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}

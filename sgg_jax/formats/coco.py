@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import msgspec
 
+from sgg_jax._internal.files import read_json
 from sgg_jax.data.dataset import SceneRecord, Side
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
-from sgg_jax.files import read_json
 from sgg_jax.formats.source import Annotations, Source, one_file
 
 _SPLIT_WORDS = {

@@ -13,6 +13,9 @@ from typing import IO, NamedTuple
 import msgspec
 from tqdm import tqdm
 
+from sgg_jax._internal.locks import exclusive
+from sgg_jax._internal.outputs import is_run, replace_durably, write_json, writing_to
+from sgg_jax._internal.signals import deferred_signals
 from sgg_jax.data.dataset import (
     MAX_BOXES,
     MAX_RELATIONS,
@@ -27,9 +30,6 @@ from sgg_jax.data.vocabulary import FILE_NAME
 from sgg_jax.errors import SggError, located
 from sgg_jax.formats import coco, gqa, vg150, visual_genome, vrd
 from sgg_jax.formats.source import Annotations, Source
-from sgg_jax.locks import exclusive
-from sgg_jax.outputs import is_run, replace_durably, write_json, writing_to
-from sgg_jax.signals import deferred_signals
 
 _log = logging.getLogger(__name__)
 READERS: dict[str, Callable[..., Annotations]] = {

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import msgspec
 
+from sgg_jax._internal.files import stream_json_members
 from sgg_jax.data.dataset import SPLITS, SceneRecord, Side
 from sgg_jax.errors import SggError
-from sgg_jax.files import stream_json_members
 from sgg_jax.formats.frequent import Cut, Named, most_frequent
 from sgg_jax.formats.source import Annotations, Source, true_size
 

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import msgspec
 
+from sgg_jax._internal.files import read_json
 from sgg_jax.data.dataset import Side
 from sgg_jax.data.scenes import ImageId
-from sgg_jax.files import read_json
 from sgg_jax.formats.source import Source
 
 CORRUPT_IDS = {1592, 1722, 4616, 4617}  # their photos in Visual Genome cannot be read

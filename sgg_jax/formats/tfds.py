@@ -1,4 +1,4 @@
-"""TensorFlow Datasets builders, over the same readers as convert.py. TensorFlow is not needed.
+"""TensorFlow Datasets builders, over the same readers as `sgg convert`. TensorFlow is not needed.
 
 Importing this module registers `visual_genome` and `vrd`.
 """

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
 from sgg_jax.data.dataset import SPLITS, SceneRecord
-from sgg_jax.data.store_arrays import open_hdf5
+from sgg_jax.data.store.arrays import open_hdf5
 from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.formats.image_data import CORRUPT_IDS, read_images, usual_val_images

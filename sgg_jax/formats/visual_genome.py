@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from jaxtyping import Float
 
+from sgg_jax._internal.files import read_lines, stream_json
 from sgg_jax.data.dataset import SceneRecord
 from sgg_jax.errors import SggError
-from sgg_jax.files import read_lines, stream_json
 from sgg_jax.formats.frequent import Cut, Named, most_frequent
 from sgg_jax.formats.image_data import CORRUPT_IDS, OfImage, read_images, usual_val_images
 from sgg_jax.formats.source import Annotations, Source, true_size

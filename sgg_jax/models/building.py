@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from flax import traverse_util
 
+from sgg_jax.config.schema import Settings
 from sgg_jax.data.batch import pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.scenes import FeatureSpec
@@ -22,8 +23,7 @@ from sgg_jax.models.frequency import FrequencyModel
 from sgg_jax.models.fusions import bind_fusion, is_users_own
 from sgg_jax.models.mlp_head import MlpHead
 from sgg_jax.models.plain import PlainModel
-from sgg_jax.models.weights import RULES, Sources, WordVectors
-from sgg_jax.settings import Settings
+from sgg_jax.models.weights import INITIALIZERS, Sources, WordVectors
 
 Variables = dict[str, Any]  # "params", and the running "averages"
 
@@ -85,7 +85,7 @@ def _traced(model: Any, spec: FeatureSpec) -> Variables:
 
 
 def variable_shapes(model: nn.Module, spec: FeatureSpec) -> Variables:
-    return {name: tree for name, tree in _traced(model, spec).items() if name != RULES}
+    return {name: tree for name, tree in _traced(model, spec).items() if name != INITIALIZERS}
 
 
 def initial_variables(
@@ -97,13 +97,15 @@ def initial_variables(
 ) -> Variables:
     """Each weight draws from its own stream, so two models start alike in the layers they share."""
     shapes = _traced(model, spec)
-    rules = traverse_util.flatten_dict(shapes.pop(RULES))
+    initializers = traverse_util.flatten_dict(shapes.pop(INITIALIZERS))
 
     def first_value(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> np.ndarray:
-        if path[1:] not in rules:
+        if path[1:] not in initializers:
             return np.zeros(leaf.shape, leaf.dtype)
         random = np.random.default_rng([seed, *"/".join(path).encode()])
-        value = rules[path[1:]].rule(Sources(random, statistics, word_vectors), leaf.shape)
+        value = initializers[path[1:]].initializer(
+            Sources(random, statistics, word_vectors), leaf.shape
+        )
         return value.astype(leaf.dtype).reshape(leaf.shape)
 
     return dict(traverse_util.path_aware_map(first_value, shapes))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from sgg_jax import fusion
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.classifier import (
     Decide,
@@ -22,7 +23,6 @@ from sgg_jax.models.fusions import BoundFusion
 from sgg_jax.models.geometry import pair_geometry
 from sgg_jax.models.interface import INTERNALS, Encoded, ObjectContext, Outputs
 from sgg_jax.models.layers import Dense, RunningAverage
-from sgg_jax.settings import Effect, ModelSettings
 
 # The projections of a pair's context feature: C, then G for a gate or Wx for a two-input fusion.
 Terms = Float[Array, "pairs _"]
@@ -42,12 +42,12 @@ class CausalModel(RelationModel):
     def setup(self) -> None:
         super().setup()
         settings, predicates = self.settings, self.encoder.predicates
-        dense = partial(Dense, precision=settings.precision, rule="xavier")
+        dense = partial(Dense, precision=settings.precision, initializer="xavier")
         if self.encoder.joined_by == "difference":
-            self.roles = dense(2 * settings.pair_dim, rule="large")
+            self.roles = dense(2 * settings.pair_dim, initializer="large")
             self.context_logits = dense(predicates, bias=None)
         else:
-            self.roles = dense(2 * settings.hidden_dim, rule="large")
+            self.roles = dense(2 * settings.hidden_dim, initializer="large")
             self.pair = dense(settings.pair_dim)
             self.context_logits = dense(predicates)
         self.geometry = dense(settings.hidden_dim, precision="float32")
@@ -58,8 +58,8 @@ class CausalModel(RelationModel):
         if self.fusion.inputs == 4:
             self.gate_logits = dense(predicates)
         if self.fusion.inputs == 2:
-            self.merge_context = dense(settings.merge_dim, rule="uniform")
-            self.merge_visual = dense(settings.merge_dim, rule="uniform")
+            self.merge_context = dense(settings.merge_dim, initializer="uniform")
+            self.merge_visual = dense(settings.merge_dim, initializer="uniform")
             self.merge_logits = dense(predicates)
 
     def classify_pairs(

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt32
 
-from sgg_jax import devices, pum
+from sgg_jax import pum
+from sgg_jax._internal import devices
+from sgg_jax.config.schema import NO_EFFECT, PAPER_ENTROPY_FLOOR, Effect, ModelSettings, PumSettings
 from sgg_jax.data.batch import Batch
-from sgg_jax.losses import Targets, cross_entropy
+from sgg_jax.losses.cross_entropy import Targets, cross_entropy
 from sgg_jax.models import blocks
 from sgg_jax.models.interface import INTERNALS, Encoded, Encoder, Outputs
 from sgg_jax.models.layers import Dense
 from sgg_jax.models.rows import pair_keys
-from sgg_jax.settings import NO_EFFECT, PAPER_ENTROPY_FLOOR, Effect, ModelSettings, PumSettings
 
 Logits = Float[Array, "pairs predicates"]
 Seeds = UInt32[Array, " seeds"]

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterator
 
+from sgg_jax.config.schema import Effect, Settings, flattened
 from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.errors import SggError
 from sgg_jax.models.encoders.registry import ENCODERS
 from sgg_jax.models.fusions import bind_fusion
 from sgg_jax.models.mlp_head import MlpHead
-from sgg_jax.settings import Effect, Settings, flattened
 
 _log = logging.getLogger(__name__)
 _READ_BY_FREQ = (

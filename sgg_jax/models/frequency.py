@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from sgg_jax.config.schema import NO_EFFECT, Effect
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.interface import Outputs, Part
 from sgg_jax.models.labelling import final_labels
-from sgg_jax.models.matmul import matmul
 from sgg_jax.models.weights import Sources, weight
-from sgg_jax.settings import NO_EFFECT, Effect
+from sgg_jax.ops.matmul import matmul
 
 _FLOOR = 1e-3  # keeps unseen triples within reach
 

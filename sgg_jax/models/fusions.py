@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgg_jax import references
+from sgg_jax.config import plugins
+from sgg_jax.config.schema import ModelSettings
 from sgg_jax.errors import SggError
 from sgg_jax.fusion import FUSIONS, Fusion
-from sgg_jax.settings import ModelSettings
 
 # Keyword arguments that a two-input fusion may take, and the settings that supply them.
 _OPTIONS = {"factor": "merge_factor", "blocks": "merge_blocks"}
@@ -77,7 +77,7 @@ def bind_fusion(settings: ModelSettings) -> BoundFusion:
             f"unknown fusion {name!r}; choose from {', '.join(FUSIONS)}, "
             "or name your own as FILE.py:FUNCTION or MODULE:FUNCTION"
         )
-    function = FUSIONS.get(name) or references.resolve(name)
+    function = FUSIONS.get(name) or plugins.resolve(name)
     parameters = inspect.signature(function).parameters if callable(function) else {}
     inputs = sum(
         p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)

@@ -7,8 +7,8 @@ import flax.linen as nn
 from flax.core import FrozenDict
 from jaxtyping import Array, Float, Int
 
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.batch import Batch
-from sgg_jax.settings import Effect, ModelSettings
 
 # This device's share of each loss. The shares of all devices add up to the loss.
 Losses = Mapping[str, Float[Array, ""]]
@@ -63,7 +63,7 @@ class Part(nn.Module):
 class PairHead(Part):
     """Turns an encoder's output into the features that the predicate classifier reads."""
 
-    classifier_rule: ClassVar[str] = "xavier"
+    classifier_initializer: ClassVar[str] = "xavier"
     # The setting that decides the features' width, and its published value.
     width_setting: ClassVar[tuple[str, int]] = ("pair_dim", 4096)
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from sgg_jax.boxes import iou
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.rows import best_in_image
+from sgg_jax.ops.boxes import iou
 
 NMS_THRESHOLD = 0.5
 Logits = Float[Array, "objects classes"]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from sgg_jax import devices
-from sgg_jax.models.matmul import matmul
-from sgg_jax.models.weights import Rule, constant, normal, uniform, weight
+from sgg_jax._internal import devices
+from sgg_jax.models.weights import Initializer, constant, normal, uniform, weight
+from sgg_jax.ops.matmul import matmul
 
 AVERAGES = "averages"
 # The name of each layer that reads coordinates. These work in float32 whatever the model's
@@ -29,8 +29,8 @@ class Dense(nn.Module):
     features: int
     precision: str
     # PyTorch's default, "xavier", "kaiming", "large" for a deviation of 10/√inputs, or any rule.
-    rule: str | Rule = "uniform"
-    bias: str | Rule | None = "usual"  # random under PyTorch's default, and otherwise zero
+    initializer: str | Initializer = "uniform"
+    bias: str | Initializer | None = "usual"  # random under PyTorch's default, and otherwise zero
 
     @nn.compact
     def __call__(
@@ -45,16 +45,18 @@ class Dense(nn.Module):
             "xavier": normal((2 / (fan_in + self.features)) ** 0.5),
             "large": normal(10 * fan_in**-0.5),
         }
-        rule = named[self.rule] if isinstance(self.rule, str) else self.rule
+        initializer = (
+            named[self.initializer] if isinstance(self.initializer, str) else self.initializer
+        )
         terms = []
         for index, x in enumerate(inputs):
             name = f"kernel_{index}" if len(inputs) > 1 else "kernel"
-            kernel = weight(self, name, (x.shape[-1], self.features), rule)
+            kernel = weight(self, name, (x.shape[-1], self.features), initializer)
             terms.append(matmul(x, kernel, self.precision))
         if self.bias is not None:
-            usual = rule if self.rule == "uniform" else constant(0)
-            bias_rule = usual if isinstance(self.bias, str) else self.bias
-            terms[0] += weight(self, "bias", (self.features,), bias_rule)
+            usual = initializer if self.initializer == "uniform" else constant(0)
+            bias_initializer = usual if isinstance(self.bias, str) else self.bias
+            terms[0] += weight(self, "bias", (self.features,), bias_initializer)
         if rows is not None:
             terms = [term[index] for term, index in zip(terms, rows, strict=True)]
         return sum(terms[1:], terms[0])

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from sgg_jax.config.schema import ModelSettings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.geometry import pair_geometry
 from sgg_jax.models.interface import Encoded, PairFeatures, PairHead
 from sgg_jax.models.layers import AVERAGES, GEOMETRY, Dense, LayerNorm, dropout_mask
 from sgg_jax.models.rows import object_keys, pair_keys
 from sgg_jax.models.weights import Sources, normal, weight
-from sgg_jax.settings import ModelSettings
 
 Logits = Float[Array, "pairs predicates"]
 
@@ -25,7 +25,7 @@ class MlpHead(PairHead):
     predictions are mixed with the counts, which training never sees.
     """
 
-    classifier_rule = "uniform"
+    classifier_initializer = "uniform"
     width_setting = "pair_dim", 1024
 
     @classmethod

@@ -2,11 +2,11 @@
 
 import flax.linen as nn
 
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.classifier import RelationModel, Seeds, without_effect
 from sgg_jax.models.interface import Encoded, Outputs, PairHead
 from sgg_jax.models.layers import Dense
-from sgg_jax.settings import Effect
 
 
 class PlainModel(RelationModel):
@@ -24,7 +24,7 @@ class PlainModel(RelationModel):
     def setup(self) -> None:
         super().setup()
         self.logits = Dense(
-            self.head.predicates, self.settings.precision, self.head.classifier_rule
+            self.head.predicates, self.settings.precision, self.head.classifier_initializer
         )
 
     def classify_pairs(

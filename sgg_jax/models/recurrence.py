@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.matmul import input_gradient, kernel_gradient, matmul
+from sgg_jax.ops.matmul import input_gradient, kernel_gradient, matmul
 
 NO_ROW = 1 << 29  # reads zeros and writes nothing, as does any row past the last
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from sgg_jax.data.statistics import Statistics
 
-RULES = "rules"  # the collection that holds each weight's rule while a model is first traced
+INITIALIZERS = "rules"  # the collection that holds each weight's rule while a model is first traced
 WordVectors = Float[np.ndarray, "names embed_dim"]  # NaN where a name has none
 
 
@@ -27,42 +27,46 @@ class Sources(NamedTuple):
     word_vectors: WordVectors | None
 
 
-Rule = Callable[[Sources, tuple[int, ...]], np.ndarray]
+Initializer = Callable[[Sources, tuple[int, ...]], np.ndarray]
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Recorded:
-    rule: Rule
+    initializer: Initializer
 
 
 def weight(
-    module: nn.Module, name: str, shape: tuple[int, ...], rule: Rule, collection: str = "params"
+    module: nn.Module,
+    name: str,
+    shape: tuple[int, ...],
+    initializer: Initializer,
+    collection: str = "params",
 ) -> Array:
-    if module.is_initializing() and not module.has_variable(RULES, name):
-        module.put_variable(RULES, name, Recorded(rule))
+    if module.is_initializing() and not module.has_variable(INITIALIZERS, name):
+        module.put_variable(INITIALIZERS, name, Recorded(initializer))
     return jnp.asarray(module.variable(collection, name, jnp.zeros, shape).value)
 
 
-def constant(value: float) -> Rule:
+def constant(value: float) -> Initializer:
     return lambda _, shape: np.full(shape, value)
 
 
-def uniform(bound: float) -> Rule:
+def uniform(bound: float) -> Initializer:
     return lambda sources, shape: bound * (2 * sources.random.random(shape, np.float32) - 1)
 
 
-def normal(deviation: float) -> Rule:
+def normal(deviation: float) -> Initializer:
     return lambda sources, shape: deviation * sources.random.standard_normal(shape, np.float32)
 
 
-def orthogonal_gates(width: int, inputs: int) -> Rule:
+def orthogonal_gates(width: int, inputs: int) -> Initializer:
     """One orthogonal block for each gate of `width` outputs and each `inputs` rows.
 
     A kernel with fewer rows is one part of a layer's input, and is scaled to its share.
     """
 
-    def rule(sources: Sources, shape: tuple[int, ...]) -> np.ndarray:
+    def initializer(sources: Sources, shape: tuple[int, ...]) -> np.ndarray:
         rows = min(shape[0], inputs)
         blocks = shape[0] // rows, shape[1] // width
         tall = sources.random.normal(size=(*blocks, max(rows, width), min(rows, width)))
@@ -71,10 +75,10 @@ def orthogonal_gates(width: int, inputs: int) -> Rule:
         q *= (max(rows, width) / max(inputs, width)) ** 0.5
         return q.transpose((0, 2, 1, 3) if rows >= width else (0, 3, 1, 2)).reshape(shape)
 
-    return rule
+    return initializer
 
 
-def forget_bias(width: int, sources: int) -> Rule:
+def forget_bias(width: int, sources: int) -> Initializer:
     """One for the forget gates, which follow the input gate, and zero for the others."""
     return lambda _, shape: np.isin(np.arange(shape[0]) // width, range(1, 1 + sources))
 

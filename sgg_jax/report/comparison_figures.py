@@ -104,7 +104,7 @@ def oracle_recall(comparison: Comparison) -> Figure:
 def confusions(comparison: Comparison, row: str | None = None, top: int = 15) -> Figure:
     """The commonest mistakes among relations whose two boxes were found, over all seeds."""
     chosen = comparison[row] if row else comparison.rows[0]
-    each = [one.outcomes for one in chosen.evaluations if one.outcomes]
+    each = [one.matches for one in chosen.evaluations if one.matches]
     pairs = np.concatenate([np.c_[one.classes[:, 1], one.guessed] for one in each]) - 1
     true, guessed = pairs.T
     # A model may know predicates that the split does not.

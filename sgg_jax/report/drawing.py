@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image
 
-from sgg_jax.boxes import area, iou
 from sgg_jax.data.photos import read_photo
+from sgg_jax.ops.boxes import area, iou
 from sgg_jax.report.style import coloured, shortened
 
 _SAME_PLACE = 0.5  # an IoU
@@ -58,7 +58,7 @@ def _distinct(graph: Mapping[str, Any], most: int) -> list[Triple]:
         ends = alike[subject], alike[object_]
         if any(ends[0][a] and ends[1][b] for s, _, o in shown for a, b in ((s, o), (o, s))):
             continue
-        counts = Counter(reading[index] for reading in graph.get("readings", ()))
+        counts = Counter(prediction[index] for prediction in graph.get("readings", ()))
         text = " / ".join(f"{name} ×{count}" for name, count in counts.most_common(3))
         shown.append((subject, text if len(counts) > 1 else predicate, object_))
     return shown

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from tqdm import tqdm
 
+from sgg_jax._internal.outputs import written_whole
 from sgg_jax.data.photo_files import PICTURE_SUFFIX
 from sgg_jax.errors import SggError
-from sgg_jax.outputs import written_whole
 
 _NAME_BYTES = 200  # leaves room for a suffix, where a name may have 255
 

@@ -11,18 +11,18 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from sgg_jax._internal.outputs import written_whole
+from sgg_jax._internal.result_files import check_outputs, report_files
 from sgg_jax.comparison.bootstrap import CONFIDENCE
 from sgg_jax.comparison.results import Comparison
-from sgg_jax.outputs import written_whole
+from sgg_jax.config.schema import Settings
 from sgg_jax.report import comparison_figures as figures
 from sgg_jax.report import run_figures
 from sgg_jax.report.comparison_tables import Table, as_csv, as_latex, as_markdown, subject, tables
-from sgg_jax.result_files import check_outputs, report_files
 from sgg_jax.runs.curves import logged_curves
 from sgg_jax.runs.inputs import SceneInput
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.run import Run
-from sgg_jax.settings import Settings
 
 _MOST_PER_SECTION = 4  # of the figures that are drawn for each row
 _TYPICAL_BOXES = 8

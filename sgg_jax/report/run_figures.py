@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from sgg_jax.data.scenes import ordered_pairs
 from sgg_jax.errors import SggError
-from sgg_jax.evaluation.readings import Reading
+from sgg_jax.evaluation.predictions import Prediction
 from sgg_jax.report.style import BLUE, GREEN, GREY, RED, panels, shortened, styled
 from sgg_jax.runs.inputs import SceneInput
 from sgg_jax.runs.run import Run
@@ -20,17 +20,17 @@ _PLAUSIBLE = 0.05  # of the way from the least likely pair's score to the likeli
 _LIKELIEST = 10  # pairs, among which the most ambiguous are shown
 
 
-def _likeliest(reading: Reading, count: int) -> Int[np.ndarray, " pairs"]:
-    if not len(reading.predicate_scores):
-        raise SggError(f"image {reading.image_id!r} has no pair of boxes to show")
-    scores = reading.triple_scores.max(axis=1)
+def _likeliest(prediction: Prediction, count: int) -> Int[np.ndarray, " pairs"]:
+    if not len(prediction.predicate_scores):
+        raise SggError(f"image {prediction.image_id!r} has no pair of boxes to show")
+    scores = prediction.triple_scores.max(axis=1)
     # Most pairs are unrelated, and their best predicate is noise.
     plausible = np.count_nonzero(scores >= scores.min() + _PLAUSIBLE * np.ptp(scores))
     return np.argsort(-scores, kind="stable")[: min(count, plausible)]
 
 
-def _phrase(run: Run, reading: Reading, pair: int, middle: str) -> str:
-    ends = reading.labels[ordered_pairs(len(reading.labels))[pair]]
+def _phrase(run: Run, prediction: Prediction, pair: int, middle: str) -> str:
+    ends = prediction.labels[ordered_pairs(len(prediction.labels))[pair]]
     subject, object_ = (shortened(run.vocabulary.objects[label - 1]) for label in ends)
     return f"{subject} {middle} {object_}"
 
@@ -49,21 +49,23 @@ def consecutive_predictions(
     """The top five predicates under each seed, for the likely pairs whose best two are closest."""
     if not run.config.pum.enabled:
         raise SggError(f"{run.path}: this figure needs PUM, which the model lacks")
-    readings = [run.scores(scene, "none", seed) for seed in seeds]
-    likely = _likeliest(readings[0], _LIKELIEST)
-    mean = np.sort(np.mean([one.predicate_scores[likely, 1:] for one in readings], axis=0))
+    predictions = [run.scores(scene, "none", seed) for seed in seeds]
+    likely = _likeliest(predictions[0], _LIKELIEST)
+    mean = np.sort(np.mean([one.predicate_scores[likely, 1:] for one in predictions], axis=0))
     shown = likely[np.argsort(-mean[:, -2:].min(axis=1) / mean[:, -1], kind="stable")[:pairs]]
     figure, grid = panels(len(shown) * len(seeds), len(seeds), 1.7)
     for index, axes in enumerate(grid):
         pair, column = shown[index // len(seeds)], index % len(seeds)
-        scores = readings[column].predicate_scores[pair, 1:]
+        scores = predictions[column].predicate_scores[pair, 1:]
         top = np.argsort(-scores, kind="stable")[:5]
         bars = axes.barh(range(len(top)), scores[top], color=[BLUE, *[GREY] * (len(top) - 1)])
         axes.bar_label(bars, fmt="%.3f", padding=3)
         axes.set_yticks(range(len(top)), [shortened(run.vocabulary.predicates[p]) for p in top])
         axes.invert_yaxis()
-        axes.set_xlim(right=1.25 * max(one.predicate_scores[pair, 1:].max() for one in readings))
-        axes.set(title=f"{_phrase(run, readings[0], pair, '→')}, seed {seeds[column]}", xticks=[])
+        axes.set_xlim(right=1.25 * max(one.predicate_scores[pair, 1:].max() for one in predictions))
+        axes.set(
+            title=f"{_phrase(run, predictions[0], pair, '→')}, seed {seeds[column]}", xticks=[]
+        )
     return figure
 
 
@@ -74,9 +76,9 @@ def branch_shares(run: Run, scene: SceneInput, pairs: int = 8) -> Figure:
     The shares are Shapley values of the prediction with no effect. One below zero speaks against.
     """
     values = _internal(run, scene, "contributions", "the causal head")[..., 1:]
-    reading = run.adjusted(0).scores(scene, "none")
-    shown = _likeliest(reading, pairs)
-    best = reading.predicate_scores[shown, 1:].argmax(axis=1)
+    prediction = run.adjusted(0).scores(scene, "none")
+    shown = _likeliest(prediction, pairs)
+    best = prediction.predicate_scores[shown, 1:].argmax(axis=1)
     leads = values[shown, :, best] - values[shown].mean(axis=2)
     shares = leads / np.maximum(np.abs(leads).sum(axis=1, keepdims=True), 1e-30)
     figure, [axes] = panels(1, 1, 1.1 + 0.28 * len(shown))
@@ -87,7 +89,9 @@ def branch_shares(run: Run, scene: SceneInput, pairs: int = 8) -> Figure:
         texts = [f"{value:.0%}" if abs(value) >= 0.06 else "" for value in share]
         axes.bar_label(bars, texts, label_type="center", color="white")
     names = (shortened(run.vocabulary.predicates[p]) for p in best)
-    phrases = [_phrase(run, reading, pair, name) for pair, name in zip(shown, names, strict=True)]
+    phrases = [
+        _phrase(run, prediction, pair, name) for pair, name in zip(shown, names, strict=True)
+    ]
     axes.set_yticks(range(len(shown)), phrases)
     axes.invert_yaxis()
     axes.axvline(0, color="black", lw=0.7)
@@ -101,20 +105,20 @@ def branch_shares(run: Run, scene: SceneInput, pairs: int = 8) -> Figure:
 def variances(run: Run, scene: SceneInput, pairs: int = 12) -> Figure:
     """PUM's σ² in each dimension of the likeliest pairs' features, and those pairs' entropies."""
     log_variance = _internal(run, scene, "log_variance", "PUM")
-    reading = run.scores(scene, "none")
-    assert reading.entropy is not None
-    shown = _likeliest(reading, pairs)
+    prediction = run.scores(scene, "none")
+    assert prediction.entropy is not None
+    shown = _likeliest(prediction, pairs)
     figure, (heat, bars) = panels(2, 2, 1.2 + 0.24 * len(shown), sharey=True)
     by_mean = np.argsort(log_variance[shown].mean(axis=0))
     image = heat.imshow(log_variance[shown][:, by_mean], aspect="auto", interpolation="nearest")
     figure.colorbar(image, label="ln σ²")
-    best = (run.vocabulary.predicates[p] for p in reading.triple_scores[shown].argmax(axis=1))
+    best = (run.vocabulary.predicates[p] for p in prediction.triple_scores[shown].argmax(axis=1))
     phrases = [
-        _phrase(run, reading, pair, shortened(p)) for pair, p in zip(shown, best, strict=True)
+        _phrase(run, prediction, pair, shortened(p)) for pair, p in zip(shown, best, strict=True)
     ]
     heat.set_yticks(range(len(shown)), phrases)
     heat.set_xlabel("dimension, by mean variance")
-    bars.barh(range(len(shown)), reading.entropy[shown], color=BLUE)
+    bars.barh(range(len(shown)), prediction.entropy[shown], color=BLUE)
     bars.set_xlabel("entropy, in nats")
     return figure
 

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
 
+from sgg_jax._internal.files import converted, read_json
+from sgg_jax._internal.outputs import check_room
 from sgg_jax.errors import SggError, shortened
-from sgg_jax.files import converted, read_json
-from sgg_jax.outputs import check_room
 from sgg_jax.runs.checksums import add_file, has_file, verify, write_checksums
 from sgg_jax.runs.progress import Progress
 
@@ -138,7 +138,7 @@ class Checkpoints:
             return self._manager.restore(step, args=ocp.args.Composite(**{name: arguments}))[name]
         except SggError as error:
             raise SggError(
-                f"cannot read {name}: {error}. The run's train.py command goes back to a whole "
+                f"cannot read {name}: {error}. The run's `sgg train` goes back to a whole "
                 "checkpoint, if there is one"
             ) from None
         except Exception as error:  # Orbax and TensorStore raise many kinds

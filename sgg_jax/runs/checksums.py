@@ -7,9 +7,10 @@ from pathlib import Path
 
 import msgspec
 
+from sgg_jax._internal.files import read_json
+from sgg_jax._internal.older_formats import checkpoint_is_unchecked
+from sgg_jax._internal.outputs import write_json
 from sgg_jax.errors import SggError
-from sgg_jax.files import read_json
-from sgg_jax.outputs import write_json
 
 _log = logging.getLogger(__name__)
 _FILE = "checksums.json"
@@ -54,8 +55,7 @@ def verify(checkpoint: Path, item: str = "") -> int:
     if not checkpoint.is_dir():
         raise SggError(f"{checkpoint}: is missing")
     folder, step = checkpoint.parent, int(checkpoint.name)
-    # Run formats 1 to 3 have no checksums. Once a run has any, every later step has them.
-    if not any((folder / str(s) / _FILE).exists() for s in saved_steps(folder) if s <= step):
+    if checkpoint_is_unchecked(folder / str(s) / _FILE for s in saved_steps(folder) if s <= step):
         return step
     sums = read_json(checkpoint / _FILE, _Sums)
     for name, expected in sums.crc32.items():

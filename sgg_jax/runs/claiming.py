@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
+from sgg_jax._internal.locks import exclusive
+from sgg_jax._internal.older_formats import resumed_validation_effect
+from sgg_jax.config.schema import flattened
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.locks import exclusive
 from sgg_jax.runs.checksums import saved_steps
 from sgg_jax.runs.folder import RunFolder, RunRecord
-from sgg_jax.settings import flattened
 
 _replace = msgspec.structs.replace
 
@@ -36,17 +37,14 @@ def claimed(folder: RunFolder, record: RunRecord, vocabulary: Vocabulary) -> Ite
 
 
 def continuing(folder: RunFolder, record: RunRecord) -> RunRecord:
-    """Returns the record with which to resume a run that an earlier release began.
-
-    Such a run keeps its rule for choosing a checkpoint, which the small presets have since changed.
-    """
+    """Returns the record, with what it must keep from a run that is already in the folder."""
     if not (folder.record_file.exists() and folder.has_checkpoint()):
         return record
     stored, settings = folder.record(), record.config
-    rules = stored.config.validation.effect, settings.validation.effect
-    if stored.begun_before_format_5 and rules == (None, "none"):
-        settings = _replace(settings, validation=_replace(settings.validation, effect=None))
-    return _replace(record, config=settings, begun_before_format_5=stored.begun_before_format_5)
+    effects = stored.config.validation.effect, settings.validation.effect
+    effect = resumed_validation_effect(stored.first_format, *effects)
+    settings = _replace(settings, validation=_replace(settings.validation, effect=effect))
+    return _replace(record, config=settings, first_format=stored.first_format)
 
 
 def _changes(stored: RunRecord, record: RunRecord, folder: RunFolder) -> list[str]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import platformdirs
 
-from sgg_jax import references
+from sgg_jax._internal.outputs import written_whole
+from sgg_jax.config import plugins
 from sgg_jax.errors import SggError
-from sgg_jax.outputs import written_whole
 
 _log = logging.getLogger(__name__)
 
@@ -43,9 +43,9 @@ def code_to_run(reference: str, copy: Path, trusted: bool) -> str:
     the run's copy.
     """
     check_trusted(reference, copy, trusted)
-    if not copy.exists() or not references.can_run_as_file(reference):
+    if not copy.exists() or not plugins.can_run_as_file(reference):
         return reference
-    current = references.source_of(reference)
+    current = plugins.source_of(reference)
     if current == copy.read_bytes():
         return reference
     if current:

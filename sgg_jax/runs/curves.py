@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import scalar
 
-from sgg_jax.outputs import writing_to
+from sgg_jax._internal.outputs import writing_to
 from sgg_jax.runs.folder import RunFolder
 
 # A record is its length, a checksum, the event and another checksum.

@@ -7,19 +7,20 @@ from typing import Any
 
 import msgspec
 
+from sgg_jax._internal.files import converted, read_arrays, read_json
+from sgg_jax._internal.older_formats import upgraded_record
+from sgg_jax._internal.outputs import write_arrays, write_json, written_whole
+from sgg_jax.config.schema import Settings, flattened
 from sgg_jax.data.overlap import Hashes
 from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.features.loading import RUN_FILE
-from sgg_jax.files import read_arrays, read_json
 from sgg_jax.models.fusions import same_probe
-from sgg_jax.outputs import write_arrays, write_json, written_whole
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.checksums import saved_steps
 from sgg_jax.runs.progress import Progress
-from sgg_jax.settings import Settings, flattened
 
 FORMAT_VERSION = 5
 IMPORTED = "imported"  # in place of the fingerprint of a store
@@ -35,12 +36,22 @@ class RunRecord(_Versioned, frozen=True):
     config: Settings
     features: FeatureSpec
     store_fingerprint: str
-    # `Split.summary` of the splits that training reads. Formats 1 to 3 have none.
-    trained_on: dict[str, dict[str, int | str]] = {}
-    # Formats 1 to 4 have none of the rest.
-    fusion_probe: tuple[float, ...] = ()  # `BoundFusion.probe` of a user's own fusion
-    begun_before_format_5: bool = True
-    checksums: dict[str, int] = {}
+    trained_on: dict[str, dict[str, int | str]]  # `Split.summary` of the splits that training reads
+    fusion_probe: tuple[float, ...]  # `BoundFusion.probe` of a user's own fusion
+    first_format: int  # the version that the run began with
+    checksums: dict[str, int] | None  # added when it is saved
+
+    @classmethod
+    def new(
+        cls,
+        config: Settings,
+        features: FeatureSpec,
+        store_fingerprint: str,
+        trained_on: dict[str, dict[str, int | str]],
+        fusion_probe: tuple[float, ...] = (),
+    ) -> "RunRecord":
+        about = config, features, store_fingerprint, trained_on, fusion_probe
+        return cls(FORMAT_VERSION, *about, FORMAT_VERSION, None)
 
     def has_fusion(self, reference: str, probe: Sequence[float]) -> bool:
         """Whether the run trained with that fusion. A user's own may have moved to another file."""
@@ -87,10 +98,13 @@ class RunFolder:
                 f"{self.path}: run format {version} is newer than this release reads "
                 f"({FORMAT_VERSION}); upgrade sgg-jax"
             )
-        record = read_json(file, RunRecord)
-        if (version > 4 or record.checksums) and record.checksums.get(
-            "settings"
-        ) != _settings_checksum(read_json(file, dict[str, Any])):
+        stored = read_json(file, dict[str, Any])
+        record = converted(
+            upgraded_record(stored | {"format_version": version}), RunRecord, str(file)
+        )
+        if record.checksums is not None and record.checksums.get("settings") != _settings_checksum(
+            stored
+        ):
             raise SggError(
                 f"{file}: is damaged, or was edited after training. Restore it; only `data` and "
                 "`photos` may change"

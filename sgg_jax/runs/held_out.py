@@ -3,9 +3,10 @@
 import logging
 from typing import NamedTuple
 
+from sgg_jax._internal.older_formats import has_scene_hashes
 from sgg_jax.data.overlap import Hashes, check_unseen, scene_hashes
-from sgg_jax.data.sources import open_store
-from sgg_jax.data.store import Split
+from sgg_jax.data.store.opening import open_store
+from sgg_jax.data.store.reading import Split
 from sgg_jax.errors import SggError
 from sgg_jax.runs.folder import IMPORTED, RunFolder, RunRecord
 
@@ -15,11 +16,11 @@ _log = logging.getLogger(__name__)
 class TrainingScenes(NamedTuple):
     run: str
     record: RunRecord
-    hashes: Hashes | None  # runs of formats 1 to 4 and imported checkpoints have none
+    hashes: Hashes | None  # older runs and imported checkpoints have none
 
     @classmethod
     def of(cls, folder: RunFolder, record: RunRecord) -> "TrainingScenes":
-        kept = record.format_version > 4 and record.store_fingerprint != IMPORTED
+        kept = has_scene_hashes(record.format_version) and record.store_fingerprint != IMPORTED
         return cls(str(folder.path), record, folder.scene_hashes() if kept else None)
 
     def check_held_out(self, split: Split, own_store: bool) -> None:

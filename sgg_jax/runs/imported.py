@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from sgg_jax.config.schema import Precision, Task
 from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.vocabulary import read_vocabulary
 from sgg_jax.errors import SggError, located
@@ -14,11 +15,10 @@ from sgg_jax.models.compatibility import check_settings
 from sgg_jax.models.importing.predictor import import_predictor
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.claiming import claimed
-from sgg_jax.runs.folder import FORMAT_VERSION, IMPORTED, RunFolder, RunRecord
+from sgg_jax.runs.folder import IMPORTED, RunFolder, RunRecord
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.progress import Progress
 from sgg_jax.runs.run import Run
-from sgg_jax.settings import Precision, Task
 
 _PREDICTOR = RELATION + "predictor."
 
@@ -46,7 +46,9 @@ def import_checkpoint(
     options = {k: v for k, v in (("fusion", fusion), ("heads", heads)) if v is not None}
     with located(path):
         if not head:
-            raise SggError("holds no relation model; give a detector to extract.py as --extractor")
+            raise SggError(
+                "holds no relation model; a detector alone is for `sgg extract --extractor`"
+            )
         imported = import_predictor(head, task=task, precision=precision, **options)
         check_settings(imported.settings)
         found, named = imported.model.encoder.predicates - 1, len(classes.predicates)
@@ -55,7 +57,7 @@ def import_checkpoint(
         network = checked_network(Weights.of("relation-heads", rest, precision, classes.objects))
     effect = "tde" if imported.settings.model.head == "causal" else "none"
     settings = msgspec.structs.replace(imported.settings, effect=effect)
-    record = RunRecord(FORMAT_VERSION, settings, network.spec, IMPORTED)
+    record = RunRecord.new(settings, network.spec, IMPORTED, {})
     with claimed(folder, record, classes):
         folder.save_record(record, classes)
         folder.save_classes(classes, count_statistics([], classes))

@@ -8,19 +8,19 @@ from typing import Any
 
 import msgspec
 
+from sgg_jax.config.schema import Settings
 from sgg_jax.data.given_boxes import described_image, with_given_boxes
 from sgg_jax.data.photos import photos_in, scene_photo
 from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene
-from sgg_jax.data.sources import open_store
-from sgg_jax.data.store import Split, Store
+from sgg_jax.data.store.opening import open_store
+from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.features import layout
-from sgg_jax.features.completion import with_every_union
-from sgg_jax.features.extractors import Extractor, View
+from sgg_jax.features.extractors import Extractor, ImageFeatures
 from sgg_jax.features.loading import run_network
+from sgg_jax.features.union_features import with_every_union
 from sgg_jax.features.user_arrays import FEATURE_KEYS, Arrays, user_example
-from sgg_jax.settings import Settings
 
 SceneInput = Example | Mapping[str, Any]
 
@@ -82,7 +82,9 @@ class RunInputs:
             raise SggError(f"`{next(iter(arrays))}` would be ignored: the run has {self.features}")
         image = with_given_boxes(image, entry, self.vocabulary, task, self.features.detector_logits)
         photo = scene_photo(photos_in(Path()), image) if self.extractor.network else None
-        return View(self.extractor, image, photo).given(image, as_detections=task == "sgdet")
+        return ImageFeatures(self.extractor, image, photo).given(
+            image, as_detections=task == "sgdet"
+        )
 
     def _with_arrays(self, image: Scene, entry: Mapping[str, Any], arrays: Arrays) -> Example:
         task, spec = self.config.task, self.features

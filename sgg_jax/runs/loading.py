@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from sgg_jax import references
+from sgg_jax.config import plugins
+from sgg_jax.config.schema import Effect, Settings
 from sgg_jax.errors import SggError, located
 from sgg_jax.models.building import build_model, fusion_probe, variable_shapes
 from sgg_jax.models.fusions import is_users_own
@@ -17,7 +18,6 @@ from sgg_jax.runs.code import code_to_run
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.run import Run
-from sgg_jax.settings import Effect, Settings
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def load_run(
     if fusion is not None:
         if settings.model.head != "causal":
             raise SggError(f"{folder.path}: this model has no fusion to replace")
-        reference = references.reference_to(fusion)
+        reference = plugins.reference_to(fusion)
         settings = _with_fusion(settings, reference)
     elif is_users_own(settings.model):
         reference = code_to_run(reference, folder.fusion_copy, trust_code)

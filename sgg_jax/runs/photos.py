@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.box_files import BoxFile
 from sgg_jax.data.given_boxes import blank_scene, with_given_boxes
 from sgg_jax.data.photo_files import find_photos, photo_ids
@@ -15,12 +16,11 @@ from sgg_jax.data.photos import read_photo
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Scene, pair_rows
 from sgg_jax.errors import SggError, located, shortened
-from sgg_jax.evaluation.readings import Reading
+from sgg_jax.evaluation.predictions import Prediction
 from sgg_jax.evaluation.seeds import checked_seeds
-from sgg_jax.features.extractors import View
+from sgg_jax.features.extractors import ImageFeatures
 from sgg_jax.runs.records import check_top_k, graph_record
 from sgg_jax.runs.run import Run
-from sgg_jax.settings import Effect
 
 _log = logging.getLogger(__name__)
 _FAILURES_SHOWN, _FAILURE_LENGTH = 10, 360
@@ -72,11 +72,11 @@ def predict_photos(
                     scene = with_given_boxes(
                         scene, entry.fields, run.vocabulary, task, run.features.detector_logits
                     )
-            view = View(extractor, scene, photo, finder)
+            image_features = ImageFeatures(extractor, scene, photo, finder)
             if finder and task == "sgdet":
-                return view.detected()
-            scene = _of_known_classes(view.detect().scene) if finder else scene
-            return view.given(scene, as_detections=task == "sgdet")
+                return image_features.detected()
+            scene = _of_known_classes(image_features.detect().scene) if finder else scene
+            return image_features.given(scene, as_detections=task == "sgdet")
 
     failures = _Failures([*faults, *(given.faults if given else ())])
 
@@ -84,8 +84,8 @@ def predict_photos(
         examples = failures.without(example, paths, extractor.threads)
         while True:
             try:
-                for scene, readings in run.read_each(examples, effect, chosen):
-                    yield _record(scene, readings, run, top_k)
+                for scene, predictions in run.predict_each(examples, effect, chosen):
+                    yield _record(scene, predictions, run, top_k)
                 break
             except SggError as error:  # the model refused one photo; the rest are in `examples`
                 failures.blame_latest(error)
@@ -150,11 +150,13 @@ def _of_known_classes(found: Scene) -> Scene:
     return replace(found, **{k: getattr(found, k)[kept] for k in ("boxes", "labels", "scores")})
 
 
-def _record(scene: Scene, readings: Sequence[Reading], run: Run, top_k: int) -> dict[str, Any]:
+def _record(
+    scene: Scene, predictions: Sequence[Prediction], run: Run, top_k: int
+) -> dict[str, Any]:
     """Pairs are ranked by their scores' mean over the readings."""
-    mean = np.mean([reading.predicate_scores for reading in readings], axis=0)
-    reading = readings[0]._replace(predicate_scores=mean)
-    record = graph_record(scene, reading, run.vocabulary, run.config.task, top_k)
+    mean = np.mean([prediction.predicate_scores for prediction in predictions], axis=0)
+    prediction = predictions[0]._replace(predicate_scores=mean)
+    record = graph_record(scene, prediction, run.vocabulary, run.config.task, top_k)
     labels, triples = record["labels"], record.pop("triples")
     record |= {
         "file": scene.file,
@@ -163,8 +165,8 @@ def _record(scene: Scene, readings: Sequence[Reading], run: Run, top_k: int) -> 
         "triples": triples,
         "named_triples": [[labels[s], p, labels[o], score] for s, p, o, score in triples],
     }
-    if len(readings) > 1:
+    if len(predictions) > 1:
         rows = pair_rows(np.array([row[:3:2] for row in triples], int).reshape(-1, 2), len(labels))
-        best = np.array([one.predicate_scores[rows, 1:].argmax(axis=1) for one in readings])
+        best = np.array([one.predicate_scores[rows, 1:].argmax(axis=1) for one in predictions])
         record["readings"] = [[run.vocabulary.predicates[p] for p in row] for row in best]
     return record

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from sgg_jax.settings import OptimizerSettings, Settings
+from sgg_jax.config.schema import OptimizerSettings, Settings
 
 
 class Plateau(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ from sgg_jax.data.given_boxes import DETECTOR_SCORES
 from sgg_jax.data.scenes import Scene
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.evaluation.readings import Reading, to_graph
+from sgg_jax.evaluation.predictions import Prediction, to_graph
 
 
 def check_top_k(top_k: int) -> None:
@@ -15,11 +15,11 @@ def check_top_k(top_k: int) -> None:
 
 
 def graph_record(
-    scene: Scene, reading: Reading, vocabulary: Vocabulary, task: str, top_k: int
+    scene: Scene, prediction: Prediction, vocabulary: Vocabulary, task: str, top_k: int
 ) -> dict[str, Any]:
     """Returns the boxes and the `top_k` best triples, one a pair."""
     check_top_k(top_k)
-    record = to_graph(reading, depth=0).record(vocabulary)
+    record = to_graph(prediction, depth=0).record(vocabulary)
     if task == "sgcls" and len(scene.scores):
         # `box_scores` includes the model's own doubt, which must not count twice if fed back.
         record[DETECTOR_SCORES] = scene.scores.tolist()

@@ -11,16 +11,18 @@ import flax.linen as nn
 import numpy as np
 from jaxtyping import Float, Int
 
+from sgg_jax._internal.devices import Devices
+from sgg_jax._internal.result_files import check_outputs
+from sgg_jax.config.schema import AdjustmentSettings, Effect, Settings, checked
 from sgg_jax.data.scenes import Example, FeatureSpec, Scene
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
-from sgg_jax.devices import Devices
 from sgg_jax.errors import SggError, explaining_memory, located
 from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
-from sgg_jax.evaluation.readings import Reading, for_each_seed, uncertainty_record
+from sgg_jax.evaluation.predictions import Prediction, for_each_seed, uncertainty_record
 from sgg_jax.evaluation.saving import saving_predictions
 from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.evaluation.splits import Evaluator, Request
@@ -28,11 +30,9 @@ from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.models.building import Variables
 from sgg_jax.models.compatibility import check_effect
 from sgg_jax.models.layers import AVERAGES
-from sgg_jax.result_files import check_outputs
 from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.inputs import RunInputs, SceneInput
 from sgg_jax.runs.records import graph_record
-from sgg_jax.settings import AdjustmentSettings, Effect, Settings, checked
 
 
 @dataclass
@@ -139,9 +139,9 @@ class Run:
 
     def scores(
         self, scene: SceneInput, effect: str | Effect | None = None, seed: int = 0
-    ) -> Reading:
+    ) -> Prediction:
         """Every label and score, with pairs ordered by subject and then by object."""
-        return self._readings(scene, effect, [seed])[0]
+        return self._predictions(scene, effect, [seed])[0]
 
     def predict(
         self, scene: SceneInput, effect: str | Effect | None = None, top_k: int = 100, seed: int = 0
@@ -152,8 +152,8 @@ class Run:
         features, it also holds those, as `roi` and any `union` and `logits`.
         """
         example = self.inputs.example(scene)
-        reading = self.scores(example, effect, seed)
-        return graph_record(example.scene, reading, self.vocabulary, self.config.task, top_k)
+        prediction = self.scores(example, effect, seed)
+        return graph_record(example.scene, prediction, self.vocabulary, self.config.task, top_k)
 
     def uncertainty(
         self,
@@ -163,8 +163,8 @@ class Run:
         top: int = 5,
     ) -> dict[str, Any]:
         """For each pair, likeliest first: its entropy, its top predicates and one guess a seed."""
-        readings = self._readings(scene, effect, seeds)
-        return uncertainty_record(readings, self.vocabulary, top, pairs=None)
+        predictions = self._predictions(scene, effect, seeds)
+        return uncertainty_record(predictions, self.vocabulary, top, pairs=None)
 
     def internals(self, scene: SceneInput) -> dict[str, Float[np.ndarray, "pairs ..."]]:
         """For each pair, with no effect or adjustment: the causal head's `contributions` of C, V
@@ -183,7 +183,7 @@ class Run:
         batch_size: int | None = None,
         seeds: Iterable[int] | None = None,
         curve: bool = False,
-        outcomes: bool = False,
+        matches: bool = False,
         save_predictions: str | Path | None = None,
         save_uncertainty: str | Path | None = None,
         unfinished: bool = False,
@@ -219,31 +219,35 @@ class Run:
                 located(f"{store.name}, {split} split"),
                 explaining_memory("Lower --batch-size, or give fewer --seeds"),
             ):
-                request = Request(vrd, unseen, chosen, strength, curve, outcomes, batch_size, files)
+                request = Request(vrd, unseen, chosen, strength, curve, matches, batch_size, files)
                 return evaluator.evaluate(self.variables, scenes, request, examples)
 
-    def _readings(
+    def _predictions(
         self, scene: SceneInput, effect: str | Effect | None, seeds: Iterable[int]
-    ) -> list[Reading]:
-        [(_, readings)] = self.read_each([self.inputs.example(scene)], effect, checked_seeds(seeds))
-        return readings
+    ) -> list[Prediction]:
+        [(_, predictions)] = self.predict_each(
+            [self.inputs.example(scene)], effect, checked_seeds(seeds)
+        )
+        return predictions
 
-    def read_each(
+    def predict_each(
         self, examples: Iterable[Example], effect: str | Effect | None, seeds: Sequence[int]
-    ) -> Iterator[tuple[Scene, list[Reading]]]:
+    ) -> Iterator[tuple[Scene, list[Prediction]]]:
         """Each example's scene, and a reading for each seed."""
         predictor = self.predictor(effect)
         weights = predictor.adjustment_weights(self._training_counts(), self.strength(effect))
 
-        def final(reading: Reading, scene: Scene) -> Reading:
+        def final(prediction: Prediction, scene: Scene) -> Prediction:
             if self.config.task != "sgdet" and len(scene.scores):
                 # Such a model takes every box for an object, so the detector's doubt is added here.
-                reading = reading._replace(object_scores=reading.object_scores * scene.scores)
-            return reading.adjusted(weights)
+                prediction = prediction._replace(
+                    object_scores=prediction.object_scores * scene.scores
+                )
+            return prediction.adjusted(weights)
 
         return (
-            (scene, for_each_seed([final(one, scene) for one in readings], seeds))
-            for scene, readings in predictor.read_each(self.variables, examples, seeds)
+            (scene, for_each_seed([final(one, scene) for one in predictions], seeds))
+            for scene, predictions in predictor.predict_each(self.variables, examples, seeds)
         )
 
     def _training_counts(self, needed: bool = False) -> Int[np.ndarray, " predicates"]:

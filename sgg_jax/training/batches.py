@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from sgg_jax._internal.devices import Devices
+from sgg_jax.config.schema import Settings
 from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.packing import EMPTY, Shape, plan_batches
 from sgg_jax.data.pairs import (
@@ -18,10 +20,8 @@ from sgg_jax.data.pairs import (
 )
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Scene, ordered_pairs, union_count, union_rows
-from sgg_jax.data.store import Split
-from sgg_jax.devices import Devices
+from sgg_jax.data.store.reading import Split
 from sgg_jax.errors import located
-from sgg_jax.settings import Settings
 
 _GROUP_SIZE = 8  # the paper's images a device
 _Step = tuple[int, np.ndarray, Shape]

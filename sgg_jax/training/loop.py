@@ -13,13 +13,15 @@ import msgspec
 import numpy as np
 from ml_collections import ConfigDict
 
-from sgg_jax import references
-from sgg_jax.config import settings_from
+from sgg_jax._internal.devices import Devices
+from sgg_jax._internal.signals import deferred_signals
+from sgg_jax.config import plugins
+from sgg_jax.config.loading import settings_from
+from sgg_jax.config.schema import Settings
 from sgg_jax.data.overlap import Hashes, check_unseen, scene_hashes
-from sgg_jax.data.sources import open_store
 from sgg_jax.data.statistics import check_table_size, count_statistics
-from sgg_jax.data.store import Split, Store
-from sgg_jax.devices import Devices
+from sgg_jax.data.store.opening import open_store
+from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.errors import SggError, explaining_memory, located
 from sgg_jax.formats.named import lasting_name
 from sgg_jax.models.building import (
@@ -38,12 +40,10 @@ from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.checksums import set_aside_damaged
 from sgg_jax.runs.claiming import claimed, continuing
 from sgg_jax.runs.code import keep_code
-from sgg_jax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
+from sgg_jax.runs.folder import RunFolder, RunRecord
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.progress import Plateau, Progress
 from sgg_jax.runs.run import Run
-from sgg_jax.settings import Settings
-from sgg_jax.signals import deferred_signals
 from sgg_jax.training import reinforcement
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.monitor import Monitor
@@ -74,13 +74,11 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         settings, word_vectors = with_word_vectors(
             with_label_embeddings(settings, store.spec), store.vocabulary
         )
-        source = references.source_of(settings.model.fusion)
+        source = plugins.source_of(settings.model.fusion)
         model = build_model(settings, store.vocabulary)
         summaries = {name: split.summary() for name, split in splits.items()}
         about = store.spec, store.fingerprint, summaries, fusion_probe(model)
-        record = continuing(
-            folder, RunRecord(FORMAT_VERSION, settings, *about, begun_before_format_5=False)
-        )
+        record = continuing(folder, RunRecord.new(settings, *about))
         devices = devices or Devices()
         with nullcontext() if devices.process else claimed(folder, record, store.vocabulary):
             if not devices.process:

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from sgg_jax.config.schema import LossSettings, Settings
 from sgg_jax.data.batch import Batch
-from sgg_jax.data.store import Split
-from sgg_jax.debiasing import rarity_weights
+from sgg_jax.data.store.reading import Split
+from sgg_jax.losses.debiasing import rarity_weights
 from sgg_jax.models.building import Variables
 from sgg_jax.models.layers import AVERAGES
-from sgg_jax.settings import LossSettings, Settings
-from sgg_jax.training.mirroring import randomly_mirrored
-from sgg_jax.training.sides import find_mirrors
+from sgg_jax.training.flips import randomly_flipped
+from sgg_jax.training.sides import find_flip_targets
 from sgg_jax.training.step import Objective, Scalars
 
 
@@ -30,14 +30,14 @@ def total_loss(
 
 def supervised(settings: Settings, split: Split) -> Objective:
     loss, counts = settings.loss, split.predicate_counts()
-    mirrors = find_mirrors(split.scenes(), split.vocabulary) if settings.sampling.flips else None
+    flips = find_flip_targets(split.scenes(), split.vocabulary) if settings.sampling.flips else None
 
     def objective(
         model: Any, variables: Variables, batch: Batch, key: Array
     ) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
-        if mirrors:
+        if flips:
             coins = jax.random.fold_in(key, 0)
-            batch = randomly_mirrored(batch, coins, split.spec, mirrors)
+            batch = randomly_flipped(batch, coins, split.spec, flips)
         if loss != LossSettings():
             batch = batch._replace(predicates=weighted_targets(batch, loss, counts))
         return total_loss(model, variables, batch, key)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import optax
 
-from sgg_jax.settings import OptimizerSettings, Settings
+from sgg_jax.config.schema import OptimizerSettings, Settings
 
 
 def build_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:

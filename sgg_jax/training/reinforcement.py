@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sgg_jax import devices
+from sgg_jax._internal import devices
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.building import Variables
 from sgg_jax.models.encoders.vctree import EXPLORE, SCORER

@@ -12,21 +12,21 @@ from sgg_jax.data.scenes import Scene, offsets
 from sgg_jax.data.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
-NO_MIRROR = -1
+NO_FLIP = -1
 _SIDE = re.compile("(?<![a-z])(left|right)")
 _OTHER_SIDE = {"left": "right", "right": "left"}
 _LEAN = 0.3  # how far one side must lead, as a share of the examples: 65% against 35%
 _LEVEL = 0.005  # a share of the image's width; a box drawn to both borders is off by less
 
 
-class Mirrors(NamedTuple):
-    """Each class's number in a flipped scene, or NO_MIRROR. The background is first."""
+class FlipTargets(NamedTuple):
+    """Each class's number in a flipped scene, or NO_FLIP. The background is first."""
 
     labels: Int[np.ndarray, " classes"]
     predicates: Int[np.ndarray, " predicates"]
 
 
-def find_mirrors(scenes: Iterable[Scene], vocabulary: Vocabulary) -> Mirrors:
+def find_flip_targets(scenes: Iterable[Scene], vocabulary: Vocabulary) -> FlipTargets:
     """Names with the English "left" and "right" change places.
 
     Any other name has no mirror if the training boxes show that it has a side.
@@ -45,21 +45,21 @@ def find_mirrors(scenes: Iterable[Scene], vocabulary: Vocabulary) -> Mirrors:
     of_predicates = [(rows[:, 1], offset), (rows[:, 1], np.abs(left) - np.abs(right))]
     # For a class: where it is in the image, and where beside the objects that it is related to.
     of_classes = [(labels, from_middle), (labels[ends.T.ravel()], np.r_[offset, -offset])]
-    return Mirrors(
-        _mirrors(vocabulary.objects, of_classes), _mirrors(vocabulary.predicates, of_predicates)
+    return FlipTargets(
+        _targets(vocabulary.objects, of_classes), _targets(vocabulary.predicates, of_predicates)
     )
 
 
-def _mirrors(
+def _targets(
     names: Sequence[str], measurements: Sequence[tuple[np.ndarray, np.ndarray]]
 ) -> Int[np.ndarray, " 1+names"]:
-    mirrors = mirror_names(names)
-    sided = np.any([_leans(*measured, len(mirrors)) for measured in measurements], axis=0)
-    mirrors[sided & (mirrors == np.arange(len(mirrors)))] = NO_MIRROR
-    if kept := [names[index] for index in np.flatnonzero(mirrors[1:] == NO_MIRROR).tolist()]:
+    targets = flip_names(names)
+    sided = np.any([_leans(*measured, len(targets)) for measured in measurements], axis=0)
+    targets[sided & (targets == np.arange(len(targets)))] = NO_FLIP
+    if kept := [names[index] for index in np.flatnonzero(targets[1:] == NO_FLIP).tolist()]:
         shown = ", ".join(map(repr, kept[:5])) + f" and {len(kept) - 5} more" * (len(kept) > 5)
         _log.info("scenes are not flipped if they have a name that may have a side: %s", shown)
-    return mirrors
+    return targets
 
 
 def _leans(
@@ -72,14 +72,14 @@ def _leans(
     return (examples > 0) & (beyond_chance | (lead == examples))
 
 
-def mirror_names(names: Sequence[str]) -> Int[np.ndarray, " 1+names"]:
+def flip_names(names: Sequence[str]) -> Int[np.ndarray, " 1+names"]:
     """Returns each class's mirror by its name alone, after the background.
 
-    >>> mirror_names(["on", "leftOf", "rightOf", "upright", "left hand"]).tolist()
+    >>> flip_names(["on", "leftOf", "rightOf", "upright", "left hand"]).tolist()
     [0, 1, 3, 2, 4, -1]
     """
     plain = [re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower() for name in names]
     index = {name: number for number, name in enumerate(plain, 1)}
-    mirrored = [_SIDE.sub(lambda side: _OTHER_SIDE[side[0]], name) for name in plain]
-    pairs = enumerate(zip(plain, mirrored, strict=True), 1)
-    return np.array([0, *(own if a == b else index.get(b, NO_MIRROR) for own, (a, b) in pairs)])
+    flipped = [_SIDE.sub(lambda side: _OTHER_SIDE[side[0]], name) for name in plain]
+    pairs = enumerate(zip(plain, flipped, strict=True), 1)
+    return np.array([0, *(own if a == b else index.get(b, NO_FLIP) for own, (a, b) in pairs)])

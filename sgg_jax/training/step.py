@@ -9,10 +9,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
-from sgg_jax import devices
+from sgg_jax._internal import devices
+from sgg_jax.config.schema import Settings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.building import Variables
-from sgg_jax.settings import Settings
 from sgg_jax.training.optimizer import build_optimizer, rate_schedule
 
 Scalars = dict[str, Float[Array, ""]]

@@ -4,17 +4,17 @@ import logging
 
 import flax.linen as nn
 
-from sgg_jax.data.store import Split, Store
-from sgg_jax.devices import Devices
+from sgg_jax._internal.devices import Devices
+from sgg_jax.config.schema import Effect, Settings
+from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.errors import located
 from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.splits import Evaluator, Request
-from sgg_jax.features.completion import with_every_union
+from sgg_jax.features.union_features import with_every_union
 from sgg_jax.models.building import Variables
 from sgg_jax.runs.progress import Progress
-from sgg_jax.settings import Effect, Settings
 
 _log = logging.getLogger(__name__)
 

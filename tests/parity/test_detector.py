@@ -13,7 +13,7 @@ import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.data.photos import read_photo
 from sgg_jax.data.scenes import Scene, network_scale, network_size, pair_rows
-from sgg_jax.data.sources import open_store
+from sgg_jax.data.store.opening import open_store
 from sgg_jax.features.canvas import on_canvas
 from sgg_jax.features.loading import load_network
 from sgg_jax.features.rcnn import FasterRcnn, proposals_from
@@ -72,14 +72,14 @@ def test_pyramid_and_proposals(detector, spare):
 
 
 def test_the_detectors_own_head_and_its_detections(detector):
-    sight = detector.look(PHOTO, SCENE, detecting=True)
-    roi, logits = detector.objects(sight, SCENE)
+    feature_maps = detector.look(PHOTO, SCENE, detecting=True)
+    roi, logits = detector.objects(feature_maps, SCENE)
     assert_matches(roi, EXPECTED["detector.roi_features"])
     assert_matches(logits, EXPECTED["detector.logits"])
-    unions = detector.unions(sight, SCENE, EXPECTED["pairs"])
+    unions = detector.unions(feature_maps, SCENE, EXPECTED["pairs"])
     assert_matches(unions, EXPECTED["detector.union_features"])
 
-    found, logits, per_class = detector.detect(sight, SCENE, LIMIT)
+    found, logits, per_class = detector.detect(feature_maps, SCENE, LIMIT)
     expected = under(EXPECTED, "detections.")
     assert found.labels.tolist() == expected["labels"].tolist()
     assert_matches(found.scores, expected["scores"])
@@ -90,9 +90,9 @@ def test_the_detectors_own_head_and_its_detections(detector):
 
 def test_the_relation_models_own_heads(imported):
     network = imported["predcls"].inputs.extractor.network
-    sight = network.look(PHOTO, SCENE, detecting=True)
-    assert_matches(network.objects(sight, SCENE)[0], EXPECTED["relation.roi_features"])
-    unions = network.unions(sight, SCENE, EXPECTED["pairs"])
+    feature_maps = network.look(PHOTO, SCENE, detecting=True)
+    assert_matches(network.objects(feature_maps, SCENE)[0], EXPECTED["relation.roi_features"])
+    unions = network.unions(feature_maps, SCENE, EXPECTED["pairs"])
     assert_matches(unions, EXPECTED["relation.union_features"])
 
 
@@ -121,9 +121,9 @@ def test_from_the_png_to_the_ranked_graph(imported, task):
     assert {tuple(t[:3]): t[3] for t in graph["triples"]} == pytest.approx(wanted, rel=1e-4)
     assert [t[3] for t in graph["triples"]] == pytest.approx(scores, rel=1e-4)
     if task != "sgdet":
-        reading = run.scores({**given(run), "width": SCENE.width, "height": SCENE.height})
+        prediction = run.scores({**given(run), "width": SCENE.width, "height": SCENE.height})
         rows = pair_rows(expected["pairs"], len(SCENE.boxes))
-        assert_matches(reading.predicate_scores[rows], expected["predicate_probabilities"])
+        assert_matches(prediction.predicate_scores[rows], expected["predicate_probabilities"])
 
 
 def test_a_store_made_by_an_imported_run_gives_the_same_graphs(imported, tmp_path):
@@ -138,12 +138,12 @@ def test_a_store_made_by_an_imported_run_gives_the_same_graphs(imported, tmp_pat
     )
     assert open_store(store, detections=True)["test"].union_counts.tolist() == [0]
     for task, run in imported.items():
-        reading, expected = run.scores(run.examples(data=store)[0]), under(EXPECTED, f"{task}.")
+        prediction, expected = run.scores(run.examples(data=store)[0]), under(EXPECTED, f"{task}.")
         rows = pair_rows(expected["pairs"], len(expected["labels"]))
-        assert reading.labels.tolist() == expected["labels"].tolist()
-        assert_matches(reading.boxes, expected["boxes"])
+        assert prediction.labels.tolist() == expected["labels"].tolist()
+        assert_matches(prediction.boxes, expected["boxes"])
         wanted = expected["predicate_probabilities"]
-        np.testing.assert_allclose(reading.predicate_scores[rows], wanted, atol=1e-3)
+        np.testing.assert_allclose(prediction.predicate_scores[rows], wanted, atol=1e-3)
     assert not any(key.startswith("zR") for key in run.evaluate(data=store).metrics)
 
 

@@ -8,15 +8,15 @@ import pytest
 from helpers import GOLDEN, assert_matches, under
 from safetensors.numpy import load_file
 
+from sgg_jax._internal.devices import Devices, total
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import Pairs
 from sgg_jax.data.scenes import Example, Features, Scene, pair_rows
-from sgg_jax.devices import Devices, total
 from sgg_jax.errors import SggError
 from sgg_jax.models.importing.predictor import import_predictor
 from sgg_jax.models.labelling import final_objects
-from sgg_jax.settings import Effect
 from sgg_jax.training.objective import total_loss
 
 MODELS = GOLDEN / "models" if (GOLDEN / "models").is_dir() else GOLDEN

@@ -30,12 +30,12 @@ class LabelDecoder(Part):
         # Row 0 starts a sequence, and label l is row l + 1.
         self.embedding = embedding_table(self, "previous", extra_rows=1)
         fan_in = self.inputs + self.embedding.shape[1]
-        rule = orthogonal_gates(width, fan_in) if self.in_tree else uniform(fan_in**-0.5)
+        initializer = orthogonal_gates(width, fan_in) if self.in_tree else uniform(fan_in**-0.5)
         bias = forget_bias(width, sources=int(self.in_tree))
-        self.input = Dense(6 * width, precision, rule, bias)
-        self.previous = Dense(6 * width, precision, rule, bias=None)
-        rule = orthogonal_gates(width, width) if self.in_tree else uniform(width**-0.5)
-        self.recurrent = weight(self, "recurrent", (width, 5 * width), rule)
+        self.input = Dense(6 * width, precision, initializer, bias)
+        self.previous = Dense(6 * width, precision, initializer, bias=None)
+        initializer = orthogonal_gates(width, width) if self.in_tree else uniform(width**-0.5)
+        self.recurrent = weight(self, "recurrent", (width, 5 * width), initializer)
         self.classifier = Dense(self.classes, precision)
 
     def __call__(self, parts: Parts, route: Route) -> Logits:

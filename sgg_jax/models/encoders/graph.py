@@ -6,12 +6,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.encoders.inputs import appearance, baseline
 from sgg_jax.models.interface import Encoded, Encoder, ObjectContext
 from sgg_jax.models.labelling import best_label
 from sgg_jax.models.layers import Dense
-from sgg_jax.settings import Effect
 
 Nodes = Float[Array, "objects hidden"]
 Edges = Float[Array, "pairs hidden"]

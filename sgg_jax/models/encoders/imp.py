@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.encoders.graph import Edges, GraphEncoder, Nodes
 from sgg_jax.models.encoders.inputs import appearance_settings
@@ -11,7 +12,6 @@ from sgg_jax.models.interface import Encoded, PairFeatures, PairHead
 from sgg_jax.models.layers import Dense
 from sgg_jax.models.rows import sum_pairs
 from sgg_jax.models.weights import constant, uniform
-from sgg_jax.settings import Effect, ModelSettings
 
 State = Float[Array, "rows hidden"]
 
@@ -21,8 +21,10 @@ class Gru(nn.Module):
     precision: str
 
     def setup(self) -> None:
-        rule = uniform(self.width**-0.5)
-        self.input, self.state = (Dense(3 * self.width, self.precision, rule, rule) for _ in "xh")
+        initializer = uniform(self.width**-0.5)
+        self.input, self.state = (
+            Dense(3 * self.width, self.precision, initializer, initializer) for _ in "xh"
+        )
 
     def __call__(self, x: State, state: State) -> State:
         return self.update(self.input(x), state)
@@ -36,7 +38,7 @@ class Gru(nn.Module):
 
 
 class ImpHead(PairHead):
-    classifier_rule = "kaiming"
+    classifier_initializer = "kaiming"
     width_setting = "hidden_dim", 512
 
     def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
@@ -58,9 +60,9 @@ class Imp(GraphEncoder):
         width, precision = self.settings.hidden_dim, self.settings.precision
         node_gru, edge_gru = (Gru(width, precision, name=name) for name in ("node_gru", "edge_gru"))
         # The four gates: subject to pair, object to pair, pair to subject and pair to object.
-        rule = uniform((3 / (2 * width)) ** 0.5)
-        node_gates = Dense(4, precision, rule, constant(0), name="node_gates")
-        edge_gates = Dense(4, precision, rule, None, name="edge_gates")
+        initializer = uniform((3 / (2 * width)) ** 0.5)
+        node_gates = Dense(4, precision, initializer, constant(0), name="node_gates")
+        edge_gates = Dense(4, precision, initializer, None, name="edge_gates")
         zero = jnp.zeros((1, width))
         unions = Dense(width, precision, "kaiming", name="union")(batch.union_features)
         first_edges = edge_gru(nn.relu(unions), zero)[batch.union_index]

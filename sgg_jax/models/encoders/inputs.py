@@ -6,13 +6,13 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.geometry import box_geometry
 from sgg_jax.models.interface import Part
 from sgg_jax.models.layers import GEOMETRY, BatchNorm, Dense, RunningAverage
-from sgg_jax.models.matmul import matmul
 from sgg_jax.models.weights import label_embeddings, weight
-from sgg_jax.settings import Effect
+from sgg_jax.ops.matmul import matmul
 
 Parts = Sequence[Float[Array, "#objects _"]]  # the pieces of a concatenated input
 EMBEDDING_SETTINGS = {"embed_dim", "word_vectors"}

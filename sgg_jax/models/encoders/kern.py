@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.interface import Encoded, Encoder, ObjectContext, PairFeatures, PairHead
 from sgg_jax.models.labelling import best_label, final_labels
 from sgg_jax.models.layers import AVERAGES, Dense
-from sgg_jax.models.matmul import product
 from sgg_jax.models.rows import sum_by
 from sgg_jax.models.weights import Sources, uniform, weight
-from sgg_jax.settings import Effect, ModelSettings
+from sgg_jax.ops.matmul import product
 
 States = Float[Array, "rows #nodes hidden"]  # one node stands for all, while they are alike
 
@@ -24,9 +24,13 @@ class GatedGraph(nn.Module):
     precision: str
 
     def setup(self) -> None:
-        width, precision, rule = self.width, self.precision, uniform((2 * self.width) ** -0.5)
+        width, precision, initializer = (
+            self.width,
+            self.precision,
+            uniform((2 * self.width) ** -0.5),
+        )
         self.message = Dense(3 * width, precision, bias=None)
-        self.bias = weight(self, "bias", (3 * width,), rule)
+        self.bias = weight(self, "bias", (3 * width,), initializer)
         self.state, self.candidate = Dense(width, precision), Dense(width, precision)
         self.output = Dense(width, precision)
 
@@ -48,7 +52,7 @@ class GatedGraph(nn.Module):
 class RelationGraph(PairHead):
     """A pair is a graph of its subject, its object and every predicate, joined by P(r | labels)."""
 
-    classifier_rule = "uniform"
+    classifier_initializer = "uniform"
     width_setting = "hidden_dim", 512
 
     @classmethod

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax.numpy as jnp
 
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.encoders.inputs import Parts, Position, embedded_labels
 from sgg_jax.models.encoders.two_stage import Context, ProductHead, TwoStageEncoder
@@ -12,7 +13,6 @@ from sgg_jax.models.interface import Encoded
 from sgg_jax.models.layers import Dense
 from sgg_jax.models.recurrence import Route, lstm_cell, recur
 from sgg_jax.models.weights import uniform, weight
-from sgg_jax.settings import Effect
 
 
 class BiLstm(nn.Module):
@@ -25,12 +25,12 @@ class BiLstm(nn.Module):
     @nn.compact
     def __call__(self, versions: Sequence[Parts]) -> Sequence[Context]:
         """All versions share one pass over the recurrent weights."""
-        rule = uniform(self.width**-0.5)
-        project = Dense(8 * self.width, self.precision, rule, rule, name="input")
+        initializer = uniform(self.width**-0.5)
+        project = Dense(8 * self.width, self.precision, initializer, initializer, name="input")
         gates = [jnp.split(project(*parts), 2, axis=-1) for parts in versions]
         states = []
         for direction, name in enumerate(["recurrent_forward", "recurrent_backward"]):
-            kernel = weight(self, name, (self.width, 4 * self.width), rule)
+            kernel = weight(self, name, (self.width, 4 * self.width), initializer)
             route = self.routes[direction].repeated(len(versions))
             stacked = jnp.concatenate([version[direction] for version in gates])
             states.append(recur(lstm_cell, self.precision, stacked, kernel, route, jnp.ones(())))

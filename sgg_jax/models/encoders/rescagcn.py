@@ -6,13 +6,13 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.encoders.graph import Edges, GraphEncoder, Nodes
 from sgg_jax.models.encoders.inputs import appearance_settings
 from sgg_jax.models.interface import Encoded, PairFeatures, PairHead
 from sgg_jax.models.layers import Dense, LayerNorm
 from sgg_jax.models.rows import sum_pairs
-from sgg_jax.settings import Effect, ModelSettings
 
 Rows = Sequence[Array | slice]  # which row of each input a pair reads
 _EVERY = slice(None)
@@ -52,7 +52,7 @@ class Diamond(nn.Module):
 class ResCagcnHead(PairHead):
     """e = (x̂_subject ◇ x̂_object) ◇ u."""
 
-    classifier_rule = "uniform"
+    classifier_initializer = "uniform"
     width_setting = "pair_dim", 1024
 
     @classmethod

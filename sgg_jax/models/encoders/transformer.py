@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.encoders.inputs import EMBEDDING_SETTINGS, Parts, baseline, embedded_labels
 from sgg_jax.models.encoders.two_stage import Context, Labelled, ProductHead, TwoStageEncoder
@@ -14,10 +15,9 @@ from sgg_jax.models.geometry import box_geometry
 from sgg_jax.models.interface import Encoded
 from sgg_jax.models.labelling import best_label, final_labels
 from sgg_jax.models.layers import GEOMETRY, Dense, LayerNorm, dropout_mask
-from sgg_jax.models.matmul import product
 from sgg_jax.models.rows import object_keys, same_image
 from sgg_jax.models.weights import normal, uniform
-from sgg_jax.settings import Effect, ModelSettings
+from sgg_jax.ops.matmul import product
 
 _DROPOUT = 0.1
 
@@ -66,8 +66,8 @@ class _Layer(_Dropping):
         settings, precision = self.settings, self.settings.precision
         width, heads = settings.hidden_dim, settings.heads
         head_dim = settings.head_width()
-        rules = normal((2 / (width + head_dim)) ** 0.5), uniform(width**-0.5)
-        projected = Dense(3 * heads * head_dim, precision, *rules, name="attention")(x)
+        initializers = normal((2 / (width + head_dim)) ** 0.5), uniform(width**-0.5)
+        projected = Dense(3 * heads * head_dim, precision, *initializers, name="attention")(x)
         query, key, value = projected.reshape(len(x), 3, heads, head_dim).transpose(1, 2, 0, 3)
         logits = product(query, key, precision, "hid,hjd->hij") * head_dim**-0.5
         weights = self.drop_links(nn.softmax(logits, where=same_image(self.batch)))

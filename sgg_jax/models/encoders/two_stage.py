@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.encoders.decoder import LabelDecoder, Labels
 from sgg_jax.models.encoders.inputs import EMBEDDING_SETTINGS, Parts, baseline, embedding_table
@@ -15,7 +16,6 @@ from sgg_jax.models.interface import Encoded, Encoder, ObjectContext, PairFeatur
 from sgg_jax.models.labelling import Logits, best_label, final_labels
 from sgg_jax.models.layers import Dense
 from sgg_jax.models.recurrence import Route
-from sgg_jax.settings import Effect, ModelSettings
 
 Context = Float[Array, "objects hidden"]
 # Encodes each of several versions of the objects.
@@ -38,8 +38,8 @@ class ProductHead(PairHead):
     def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
         settings, rows = self.settings, (batch.subjects, batch.objects)
 
-        def dense(name: str, features: int, rule: str = "xavier") -> Any:
-            return Dense(features, settings.precision, rule, name=name)
+        def dense(name: str, features: int, initializer: str = "xavier") -> Any:
+            return Dense(features, settings.precision, initializer, name=name)
 
         roles = dense("roles", 2 * settings.hidden_dim, "large")(encoded.factual.context)
         roles = jnp.split(nn.relu(roles) if self.rectifies_roles else roles, 2, axis=1)

@@ -9,7 +9,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from sgg_jax import boxes, devices
+from sgg_jax._internal import devices
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.batch import Batch
 from sgg_jax.errors import SggError
 from sgg_jax.models import trees
@@ -19,11 +20,11 @@ from sgg_jax.models.frequency import log_frequencies
 from sgg_jax.models.geometry import box_geometry
 from sgg_jax.models.interface import Encoded, Part
 from sgg_jax.models.layers import GEOMETRY, BatchNorm, Dense
-from sgg_jax.models.matmul import matmul
 from sgg_jax.models.recurrence import Route, highway_cell, recur
 from sgg_jax.models.rows import object_keys, same_image
 from sgg_jax.models.weights import Sources, forget_bias, orthogonal_gates, uniform, weight
-from sgg_jax.settings import Effect, ModelSettings
+from sgg_jax.ops import boxes
+from sgg_jax.ops.matmul import matmul
 
 SCORER = "scorer"  # the layers that reinforcement trains
 # Given this stream of keys, the tree is sampled, and its log-probability put in this collection.
@@ -108,8 +109,8 @@ class BiTreeLstm(nn.Module):
         states = []
         for name, route in zip(("up", "down"), self.routes, strict=True):
             sources = route.sources.shape[1]
-            rules = orthogonal_gates(half, fan_in), forget_bias(half, sources)
-            project = Dense((5 + sources) * half, self.precision, *rules, name=name)
+            initializers = orthogonal_gates(half, fan_in), forget_bias(half, sources)
+            project = Dense((5 + sources) * half, self.precision, *initializers, name=name)
             gates = jnp.concatenate([project(*parts) for parts in versions])
             shape = sources * half, (4 + sources) * half
             kernel = weight(self, f"recurrent_{name}", shape, orthogonal_gates(half, half))

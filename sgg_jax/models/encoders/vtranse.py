@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax.numpy as jnp
 
+from sgg_jax.config.schema import Effect, ModelSettings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.encoders.inputs import (
     EMBEDDING_SETTINGS,
@@ -13,8 +14,7 @@ from sgg_jax.models.encoders.inputs import (
 )
 from sgg_jax.models.interface import Encoded, Encoder, ObjectContext
 from sgg_jax.models.layers import Dense
-from sgg_jax.models.matmul import matmul
-from sgg_jax.settings import Effect, ModelSettings
+from sgg_jax.ops.matmul import matmul
 
 
 class VTransE(Encoder):

@@ -9,6 +9,7 @@ import flax.linen as nn
 import numpy as np
 from flax import traverse_util
 
+from sgg_jax.config.schema import Settings, Task, checked
 from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
@@ -16,7 +17,6 @@ from sgg_jax.models.building import Variables, build_model, variable_shapes
 from sgg_jax.models.importing.conversion import Conversion, Tensors
 from sgg_jax.models.importing.layouts import CONTEXT, KERN_RELATIONS, LAYOUTS, causal_head
 from sgg_jax.models.layers import AVERAGES
-from sgg_jax.settings import Settings, Task, checked
 
 _POSITION_DIM = 128
 

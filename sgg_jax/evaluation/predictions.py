@@ -8,12 +8,12 @@ from jaxtyping import Float, Int
 
 from sgg_jax.data.scenes import ImageId, ordered_pairs, scene_seed
 from sgg_jax.data.vocabulary import Vocabulary
-from sgg_jax.debiasing import adjusted_scores
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.metrics import KS
+from sgg_jax.losses.debiasing import adjusted_scores
 
 
-class Reading(NamedTuple):
+class Prediction(NamedTuple):
     """One prediction. Pairs are ordered by subject and then by object."""
 
     image_id: ImageId
@@ -29,54 +29,56 @@ class Reading(NamedTuple):
         pair_scores = self.object_scores[ordered_pairs(len(self.labels))].prod(axis=1)
         return pair_scores[:, None] * self.predicate_scores[:, 1:]
 
-    def adjusted(self, weights: Float[np.ndarray, " predicates-1"]) -> "Reading":
+    def adjusted(self, weights: Float[np.ndarray, " predicates-1"]) -> "Prediction":
         return self._replace(predicate_scores=adjusted_scores(self.predicate_scores, weights))
 
 
-def for_each_seed(readings: list[Reading], seeds: Sequence[int]) -> list[Reading]:
+def for_each_seed(predictions: list[Prediction], seeds: Sequence[int]) -> list[Prediction]:
     """A deterministic model's one reading stands for every seed."""
-    return readings * (len(seeds) // len(readings))
+    return predictions * (len(seeds) // len(predictions))
 
 
-def to_graph(reading: Reading, depth: int = max(KS), per_pair: int = 1) -> Graph:
+def to_graph(prediction: Prediction, depth: int = max(KS), per_pair: int = 1) -> Graph:
     """Keeps each pair's best predicates and the `depth` best triples: all that a metric reads."""
-    scores = reading.triple_scores
+    scores = prediction.triple_scores
     if not depth and per_pair == 1:
-        return _graph(reading, scores, np.arange(len(scores)), scores.argmax(axis=1))
+        return _graph(prediction, scores, np.arange(len(scores)), scores.argmax(axis=1))
     rest = np.append(scores, np.float32("inf"))  # the cut where `depth` is 0
     cut = max(scores.size - depth, 0)
     kept = scores >= np.partition(rest, cut)[cut]
     best = scores.argmax(axis=1)[:, None] if per_pair == 1 else (-scores).argsort(stable=True)
     kept[np.arange(len(scores))[:, None], best[:, :per_pair]] = True
-    return _graph(reading, scores, *np.divmod(np.flatnonzero(kept), scores.shape[1]))
+    return _graph(prediction, scores, *np.divmod(np.flatnonzero(kept), scores.shape[1]))
 
 
-def softmax_draws(reading: Reading, seeds: Sequence[int]) -> list[Graph]:
+def softmax_draws(prediction: Prediction, seeds: Sequence[int]) -> list[Graph]:
     """For each seed, one predicate a pair, drawn in proportion to its score."""
-    scores = reading.triple_scores
+    scores = prediction.triple_scores
     # An effect that subtracts probabilities gives negative scores.
-    running = reading.predicate_scores[:, 1:].clip(min=1e-30).cumsum(axis=1, dtype=np.float64)
+    running = prediction.predicate_scores[:, 1:].clip(min=1e-30).cumsum(axis=1, dtype=np.float64)
     graphs = []
     for seed in seeds:
-        random = np.random.default_rng([seed, scene_seed(reading.image_id)])
+        random = np.random.default_rng([seed, scene_seed(prediction.image_id)])
         predicate = (running < random.random((len(scores), 1)) * running[:, -1:]).sum(axis=1)
-        graphs.append(_graph(reading, scores, np.arange(len(scores)), predicate))
+        graphs.append(_graph(prediction, scores, np.arange(len(scores)), predicate))
     return graphs
 
 
-def _graph(reading: Reading, scores: np.ndarray, pair: np.ndarray, predicate: np.ndarray) -> Graph:
-    ends = ordered_pairs(len(reading.labels))[pair]
+def _graph(
+    prediction: Prediction, scores: np.ndarray, pair: np.ndarray, predicate: np.ndarray
+) -> Graph:
+    ends = ordered_pairs(len(prediction.labels))[pair]
     triples = np.column_stack([ends[:, 0], predicate + 1, ends[:, 1]])
-    objects = reading.image_id, reading.boxes, reading.labels
-    return Graph(*objects, triples, scores[pair, predicate], reading.object_scores)
+    objects = prediction.image_id, prediction.boxes, prediction.labels
+    return Graph(*objects, triples, scores[pair, predicate], prediction.object_scores)
 
 
 def uncertainty_record(
-    readings: Sequence[Reading], vocabulary: Vocabulary, top: int = 5, pairs: int | None = 100
+    predictions: Sequence[Prediction], vocabulary: Vocabulary, top: int = 5, pairs: int | None = 100
 ) -> dict[str, Any]:
     """The likeliest pairs, each with its entropy, top predicates and one guess a reading."""
-    first = readings[0]
-    each = np.stack([reading.predicate_scores[:, 1:] for reading in readings])
+    first = predictions[0]
+    each = np.stack([prediction.predicate_scores[:, 1:] for prediction in predictions])
     mean, ends = each.mean(axis=0), ordered_pairs(len(first.labels))
     ranked = np.argsort(-mean.max(axis=1) * first.object_scores[ends].prod(axis=1), kind="stable")
     names = vocabulary.predicates

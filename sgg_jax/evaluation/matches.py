@@ -6,35 +6,35 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
-from sgg_jax.boxes import iou
 from sgg_jax.data.scenes import Scene, offsets
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.matching import IOU_THRESHOLD, Matches
+from sgg_jax.evaluation.matching import IOU_THRESHOLD, Ranks
+from sgg_jax.ops.boxes import iou
 
 
-class Outcomes(NamedTuple):
+class Matches(NamedTuple):
     image_ids: Shaped[np.ndarray, " images"]  # as text
     image: Int[np.ndarray, " relations"]
     classes: Int[np.ndarray, "relations 3"]
     unseen: Bool[np.ndarray, " relations"]  # whether it is zero-shot
     guessed: Int[np.ndarray, " relations"]  # its pair's best predicate, or 0 if no boxes match
-    ranks: Int[np.ndarray, "relations seeds 6"]  # those of `Matches`
+    ranks: Int[np.ndarray, "relations seeds 6"]  # those of `Ranks`
 
     @classmethod
     def of_batch(
         cls,
         scenes: Sequence[Scene],
         graphs: Sequence[Graph],
-        by_seed: Sequence[Matches],
+        by_seed: Sequence[Ranks],
         unseen: Bool[np.ndarray, " relations"],
-    ) -> "Outcomes":
+    ) -> "Matches":
         ids = np.array([str(scene.image_id) for scene in scenes])
         guessed = np.concatenate(list(map(_guessed, scenes, graphs)))
         ranks = np.array([found[2:] for found in by_seed], np.int32).transpose(2, 0, 1)
         return cls(ids, by_seed[0].image, by_seed[0].classes, unseen, guessed, ranks)
 
     @classmethod
-    def joined(cls, batches: Sequence["Outcomes"]) -> "Outcomes":
+    def joined(cls, batches: Sequence["Matches"]) -> "Matches":
         """Numbers the images by their ids, so that models that batch differently line up."""
         starts = offsets([len(batch.image_ids) for batch in batches])
         image = np.concatenate([b.image + at for b, at in zip(batches, starts, strict=False)])
@@ -42,8 +42,8 @@ class Outcomes(NamedTuple):
         ids, place = np.unique(whole.image_ids, return_inverse=True)
         return whole._replace(image_ids=ids, image=place[image])
 
-    def by_seed(self) -> list[Matches]:
-        return [Matches(self.image, self.classes, *r) for r in self.ranks.transpose(1, 2, 0)]
+    def by_seed(self) -> list[Ranks]:
+        return [Ranks(self.image, self.classes, *r) for r in self.ranks.transpose(1, 2, 0)]
 
 
 def _guessed(scene: Scene, graph: Graph) -> Int[np.ndarray, " relations"]:

@@ -17,6 +17,9 @@ import h5py
 import numpy as np
 from tqdm import tqdm
 
+from sgg_jax._internal.locks import exclusive
+from sgg_jax._internal.outputs import check_room, readable_size, replace_durably, writing_to
+from sgg_jax._internal.signals import deferred_signals
 from sgg_jax.data.scenes import (
     Example,
     Features,
@@ -25,20 +28,17 @@ from sgg_jax.data.scenes import (
     offsets,
     union_count,
 )
-from sgg_jax.data.store import DETECTIONS, FORMAT_VERSION, PROGRESS
-from sgg_jax.data.store_arrays import CHECKSUMS, checksum
-from sgg_jax.data.store_layout import Contents, create, plan_of, seal
+from sgg_jax.data.store.arrays import CHECKSUMS, checksum
+from sgg_jax.data.store.layout import Contents, create, plan_of, seal
+from sgg_jax.data.store.reading import DETECTIONS, FORMAT_VERSION, PROGRESS
 from sgg_jax.errors import SggError
-from sgg_jax.locks import exclusive
-from sgg_jax.outputs import check_room, readable_size, replace_durably, writing_to
-from sgg_jax.signals import deferred_signals
 
 _log = logging.getLogger(__name__)
 _BUFFER_BYTES = 8 << 20
 _COMMIT_SECONDS = 10.0
 
 
-class Seen(NamedTuple):
+class SceneFeatures(NamedTuple):
     """One scene's features: of its annotated boxes, and of a detector's."""
 
     annotated: Features | None
@@ -46,7 +46,7 @@ class Seen(NamedTuple):
 
 
 # Yields a split's scenes in order, from the given one on.
-Extract = Callable[[str, int], Iterable[Seen]]
+Extract = Callable[[str, int], Iterable[SceneFeatures]]
 
 
 def write_store(target: Path | IO[bytes], contents: Contents, extract: Extract) -> None:
@@ -167,14 +167,14 @@ class _SplitWriter:
         self, group: h5py.Group, contents: Contents, scenes: Sequence[Scene], written: int
     ) -> None:
         self._group, self._contents, self._scenes = group, contents, scenes
-        self.written, self._waiting, self._bytes = written, list[Seen](), 0
+        self.written, self._waiting, self._bytes = written, list[SceneFeatures](), 0
         counts = np.array([len(scene.boxes) for scene in scenes], np.int64)
         self._objects = offsets(counts)
         self._unions = offsets(union_count(counts, contents.spec.directed))
         found = group[DETECTIONS]["object_offsets"][: written + 1] if contents.detections else [0]
         self._detected_unions = int(union_count(np.diff(found), contents.spec.directed).sum())
 
-    def add(self, seen: Seen, now: bool) -> int:
+    def add(self, seen: SceneFeatures, now: bool) -> int:
         """Returns how many scenes it wrote."""
         self._waiting.append(seen)
         for features in filter(None, (seen.annotated, seen.detected and seen.detected.features)):

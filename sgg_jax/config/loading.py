@@ -12,13 +12,13 @@ from urllib.parse import quote
 import msgspec
 from ml_collections import ConfigDict
 
-from sgg_jax import recipes, references
+from sgg_jax.config import plugins, recipes
+from sgg_jax.config.recipes import Changes
+from sgg_jax.config.schema import Settings, checked, flattened
 from sgg_jax.data import demo
 from sgg_jax.errors import SggError
 from sgg_jax.models.compatibility import ignored_settings
 from sgg_jax.models.encoders.registry import ENCODERS
-from sgg_jax.recipes import Changes
-from sgg_jax.settings import Settings, checked, flattened
 
 PRESETS = "paper", "small", "demo"
 _LONGEST_CHANGES = 120  # a file's name may have 255 bytes
@@ -91,7 +91,7 @@ def _parsed(value: Any, current: Any) -> Any:
 
 
 def _shipped_configs() -> Path:
-    package = Path(__file__).parent
+    package = Path(__file__).parent.parent
     # A wheel has them inside the package, and a checkout beside it.
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
@@ -120,11 +120,11 @@ def run_name(name: str, settings: Settings, changes: Sequence[str] = ()) -> str:
 def load_config(name: str) -> ConfigDict:
     """Calls `get_config` in `FILE.py[:PRESET]`, or in a shipped config such as `dist:small`."""
     path, preset = split_config_name(name)
-    get_config = references.load_from_file(path, "get_config")
+    get_config = plugins.load_from_file(path, "get_config")
     try:
         config = get_config(preset) if preset else get_config()
     except Exception as error:
-        raise references.user_code_error(error, path) from error
+        raise plugins.user_code_error(error, path) from error
     if not isinstance(config, ConfigDict):
         raise SggError(f"{path}: get_config must return a ConfigDict")
     return config
@@ -134,5 +134,5 @@ def settings_from(config: ConfigDict) -> Settings:
     """Checks every key, type and range. Text, as from a command line, becomes the key's type."""
     values = config.to_dict()
     if "fusion" in values.get("model", {}):
-        values["model"]["fusion"] = references.reference_to(values["model"]["fusion"])
+        values["model"]["fusion"] = plugins.reference_to(values["model"]["fusion"])
     return checked(values, Settings)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sgg_jax.boxes import iou
+from sgg_jax.ops.boxes import iou
 
 _TILE = 512
 LOWEST_SCORE, _CLASS_OVERLAP = 0.01, 0.3

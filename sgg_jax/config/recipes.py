@@ -1,6 +1,6 @@
 """The settings of each shipped model: as published, and as the :small preset has them.
 
-Each is a list of changes to the defaults in `sgg_jax.settings`, which are the fusion paper's.
+Each is a list of changes to the defaults in `sgg_jax.config.schema`, which are the fusion paper's.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""A store's arrays and their checksums. Stores of formats 1 and 2 have no checksums."""
+"""A store's arrays and their checksums."""
 
 import errno
 import math
@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 from jaxtyping import Int, UInt64
 
+from sgg_jax._internal.older_formats import store_is_unchecked
 from sgg_jax.errors import SggError
 
 CHECKSUM = "checksum"  # the attribute of an array that is read whole
@@ -60,7 +61,7 @@ class SceneRows:
         if offsets[0] or (np.diff(offsets) < 0).any() or offsets[-1] > len(array):
             raise ValueError(f"the offsets of {array.name[1:]} do not fit it")
         self._checksums: UInt64[np.ndarray, " scenes"] | None = (
-            group[CHECKSUMS][key][:] if group.file.attrs["format_version"] > 2 else None
+            None if store_is_unchecked(group.file) else group[CHECKSUMS][key][:]
         )
         self._row_bytes = math.prod(self._width) * self._dtype.itemsize
         on_disk = array.file.driver == "sec2" and hasattr(os, "preadv")

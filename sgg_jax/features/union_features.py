@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from sgg_jax._internal.devices import Devices
 from sgg_jax.data.photos import Photos, check_photo, scene_photo
 from sgg_jax.data.scenes import Example, Examples
-from sgg_jax.data.store import Split, Store
-from sgg_jax.devices import Devices
+from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.errors import SggError
-from sgg_jax.features.extractors import Extractor, View
+from sgg_jax.features.extractors import Extractor, ImageFeatures
 from sgg_jax.features.loading import stored_network
 from sgg_jax.formats.named import photos_of
 
@@ -54,8 +54,8 @@ class _Completed:
         if features.union_rows is None:
             return example
         if (union := self._kept.get(index)) is None:
-            view = View(self._extractor, scene, scene_photo(self._photos, scene))
-            union = view.unions(scene).astype(np.float16, copy=False)
+            image_features = ImageFeatures(self._extractor, scene, scene_photo(self._photos, scene))
+            union = image_features.unions(scene).astype(np.float16, copy=False)
             if union.nbytes < self._room:
                 self._kept[index], self._room = union, self._room - union.nbytes
         return Example(scene, features._replace(union=union, union_rows=None))

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
+from sgg_jax._internal.files import open_file
 from sgg_jax.errors import SggError
-from sgg_jax.files import open_file
 
 Kind = Literal["scores", "predictions", "uncertainty", "report"]
 Output = tuple[str | Path | None, Kind | None]  # with no kind, the caller decides about replacing

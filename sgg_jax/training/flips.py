@@ -9,32 +9,31 @@ from sgg_jax.data.batch import Batch
 from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.features import layout
 from sgg_jax.models.rows import scene_keys
-from sgg_jax.training.sides import NO_MIRROR, Mirrors
+from sgg_jax.training.sides import NO_FLIP, FlipTargets
 
 
-def randomly_mirrored(
-    batch: Batch, key: Key[Array, ""], spec: FeatureSpec, mirrors: Mirrors
+def randomly_flipped(
+    batch: Batch, key: Key[Array, ""], spec: FeatureSpec, targets: FlipTargets
 ) -> Batch:
     coins = jax.vmap(jax.random.bernoulli)(scene_keys(key, batch))
-    return mirrored(batch, coins, spec, mirrors)
+    return flipped(batch, coins, spec, targets)
 
 
-def mirrored(
-    batch: Batch, chosen: Bool[Array, " images"], spec: FeatureSpec, mirrors: Mirrors
+def flipped(
+    batch: Batch, chosen: Bool[Array, " images"], spec: FeatureSpec, targets: FlipTargets
 ) -> Batch:
     """A scene with a class that has no mirror stays as it is."""
     # A mean over a box is the same in a mirror, but a detector's features still show the old sides.
     exact = spec.extractor in ("layout", "resnet")
     labels, predicates = (
-        jnp.where(exact | (mirror == np.arange(len(mirror))), mirror, NO_MIRROR)
-        for mirror in mirrors
+        jnp.where(exact | (mirror == np.arange(len(mirror))), mirror, NO_FLIP) for mirror in targets
     )
     pair_image = jnp.where(batch.pair_mask, batch.object_image[batch.subjects], len(chosen))
-    one_sided = predicates[batch.predicates] == NO_MIRROR
+    one_sided = predicates[batch.predicates] == NO_FLIP
     if batch.recall_shares is not None:
-        one_sided |= batch.recall_shares @ (predicates == NO_MIRROR) > 0
+        one_sided |= batch.recall_shares @ (predicates == NO_FLIP) > 0
     chosen = jnp.append(chosen, False)  # for the padding
-    chosen = chosen.at[batch.object_image].min(labels[batch.labels] != NO_MIRROR)
+    chosen = chosen.at[batch.object_image].min(labels[batch.labels] != NO_FLIP)
     chosen = chosen.at[pair_image].min(~one_sided)
     objects, pairs = chosen[batch.object_image], chosen[pair_image]
     unions = jnp.zeros(len(batch.union_features), bool).at[batch.union_index].max(pairs)
@@ -45,7 +44,7 @@ def mirrored(
         return jnp.stack([width - x2, y1, width - x1, y2]).T
 
     def columns(values: Array, mirror: Array) -> Array:
-        return values[:, jnp.where(mirror == NO_MIRROR, jnp.arange(len(mirror)), mirror)]
+        return values[:, jnp.where(mirror == NO_FLIP, jnp.arange(len(mirror)), mirror)]
 
     changes = {
         "boxes": (objects, reflected(batch.boxes)),
@@ -58,8 +57,8 @@ def mirrored(
     if batch.recall_shares is not None:
         changes["recall_shares"] = pairs, columns(batch.recall_shares, predicates)
     if exact:
-        changes["roi_features"] = objects, layout.BOX_MIRROR.apply(batch.roi_features)
-        changes["union_features"] = unions, layout.PAIR_MIRROR.apply(batch.union_features)
+        changes["roi_features"] = objects, layout.BOX_FLIP.apply(batch.roi_features)
+        changes["union_features"] = unions, layout.PAIR_FLIP.apply(batch.union_features)
     return batch._replace(
         **{
             name: jnp.where(rows.reshape(-1, *[1] * (new.ndim - 1)), new, getattr(batch, name))

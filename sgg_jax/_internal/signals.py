@@ -47,7 +47,9 @@ def deferred_signals() -> Iterator[list[int]]:
     if received:
         signal.raise_signal(received[0])
         # The caller's own handler returned, but the work is not done.
-        raise SggError(f"stopped by {signal.Signals(received[0]).name}; the same call goes on")
+        raise SggError(
+            f"stopped by {signal.Signals(received[0]).name}; run the same call to resume"
+        )
 
 
 @contextmanager

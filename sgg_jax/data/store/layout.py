@@ -19,8 +19,8 @@ from sgg_jax.data.scenes import (
     offsets,
     union_count,
 )
-from sgg_jax.data.store import DETECTIONS, EXTRACTOR, FORMAT, FORMAT_VERSION, PROGRESS
-from sgg_jax.data.store_arrays import CHECKSUM, CHECKSUMS, checksum, read_whole, write_whole
+from sgg_jax.data.store.arrays import CHECKSUM, CHECKSUMS, checksum, read_whole, write_whole
+from sgg_jax.data.store.reading import DETECTIONS, EXTRACTOR, FORMAT, FORMAT_VERSION, PROGRESS
 
 _Arrays = dict[str, tuple[tuple[int, ...], Any]]  # each one's shape and type
 

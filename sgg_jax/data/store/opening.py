@@ -4,8 +4,8 @@ import io
 from pathlib import Path
 
 from sgg_jax.data import demo
-from sgg_jax.data.store import Store, store_file
-from sgg_jax.data.store_writer import write_store
+from sgg_jax.data.store.reading import Store, store_file
+from sgg_jax.data.store.writing import write_store
 from sgg_jax.errors import SggError
 
 
@@ -21,10 +21,8 @@ def open_store(source: str | Path, detections: bool = False) -> Store:
     path = store_file(Path(source).expanduser())
     if not path.exists():
         raise SggError(
-            f"{source}: no feature store there. Make one with `python data_prep/convert.py "
-            "--format vg150 --source DIR --out DATASET` and `python data_prep/extract.py "
-            f"--dataset DATASET --out {source}`, or try the demo, which "
-            "needs no data: `python train.py --config configs/dist.py:demo`. Without a checkout, "
-            "these are `sgg convert`, `sgg extract` and `sgg train --config dist:demo`"
+            f"{source}: no feature store there. Make one with `sgg convert --format vg150 --source "
+            f"DIR --out DATASET` and `sgg extract --dataset DATASET --out {source}`, or try the "
+            "demo, which needs no data: `sgg train --config dist:demo`"
         )
     return Store(path, str(path.resolve()), detections)

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from jaxtyping import Int
 
+from sgg_jax._internal import older_formats
 from sgg_jax.data.dataset import SPLITS
 from sgg_jax.data.scenes import (
     Example,
@@ -25,8 +26,7 @@ from sgg_jax.data.scenes import (
     offsets,
     union_count,
 )
-from sgg_jax.data.store_arrays import SceneRows, open_hdf5, read_whole
-from sgg_jax.data.store_strings import check_string_heaps
+from sgg_jax.data.store.arrays import SceneRows, open_hdf5, read_whole
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 
@@ -163,12 +163,11 @@ class Split:
 
 def _names(group: h5py.Group) -> tuple[list[ImageId], list[str]]:
     """Returns the scenes' ids and files."""
-    ids, files = (read_whole(group[key]) for key in ("image_id", "file"))
-    if ids.dtype == object:  # formats 1 and 2 have a string for each scene
-        listed = b"[" + b",".join(ids) + b"]"
-        return msgspec.json.decode(listed, type=list[ImageId]), [name.decode() for name in files]
-    decode = msgspec.json.decode
-    return decode(ids.data, type=list[ImageId]), decode(files.data, type=list[str])
+    if older_formats.store_is_unchecked(group.file):
+        ids, files = older_formats.store_names(group)
+    else:
+        ids, files = (read_whole(group[key]).tobytes() for key in ("image_id", "file"))
+    return msgspec.json.decode(ids, type=list[ImageId]), msgspec.json.decode(files, type=list[str])
 
 
 class Store:
@@ -195,27 +194,24 @@ class Store:
     def _read_attributes(self) -> None:
         name, attributes = self.name, self._file.attrs
         if "format" not in attributes or "format_version" not in attributes:
-            raise SggError(f"{name}: an HDF5 file, but not a feature store made by extract.py")
+            raise SggError(f"{name}: an HDF5 file, but not a feature store made by `sgg extract`")
         if (version := attributes["format_version"]) > FORMAT_VERSION:
             raise SggError(
                 f"{name}: store format {version} is newer than this "
                 f"release reads ({FORMAT_VERSION}); upgrade sgg-jax"
             )
         if "fingerprint" not in attributes:
-            raise SggError(f"{name}: is unfinished; repeat the extract.py command to finish it")
-        if version < 3:
-            check_string_heaps(self._file)
-
-        def text(key: str) -> str:
-            if version < 3:
-                return attributes.get(key, "")
-            return read_whole(self._file[key]).tobytes().decode()
-
-        self.vocabulary = msgspec.json.decode(text("vocabulary"), type=Vocabulary)
-        self.spec = msgspec.json.decode(text("features"), type=FeatureSpec)
+            raise SggError(f"{name}: is unfinished; run the same `sgg extract` to finish it")
+        keys = "vocabulary", "features", "photos"  # the last is where the dataset was
+        if older_formats.store_is_unchecked(self._file):
+            texts = older_formats.store_texts(self._file, keys)
+        else:
+            texts = [read_whole(self._file[key]).tobytes().decode() for key in keys]
+        vocabulary, features, self.photos = texts
+        self.vocabulary = msgspec.json.decode(vocabulary, type=Vocabulary)
+        self.spec = msgspec.json.decode(features, type=FeatureSpec)
         self.fingerprint = str(np.array(attributes["fingerprint"], str))
         self.splits: tuple[str, ...] = tuple(name for name in self._file if name in SPLITS)
-        self.photos = text("photos")  # the dataset, where it was at extraction
         self._annotated = attributes.get("annotated", True)
 
     def identity(self) -> tuple[str | int, ...]:
@@ -237,8 +233,8 @@ class Store:
         with self._reading():
             if self._detections and DETECTIONS not in self._file[split]:
                 raise SggError(
-                    f"{self.name}: SGDet needs stored detections; give extract.py --detector NAME "
-                    "or --detections FILE"
+                    f"{self.name}: SGDet needs stored detections; give `sgg extract` "
+                    "--detector NAME or --detections FILE"
                 )
             about = self.spec, self.vocabulary, self._detections, self.name
             return Split(split, self._file[split], *about)

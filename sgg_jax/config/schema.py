@@ -1,6 +1,6 @@
 """Every setting, with its type and range. The defaults are the fusion paper's.
 
-Users edit an ml_collections config (see `sgg_jax.config`); the library reads these checked,
+Users edit an ml_collections config (see `sgg_jax.config.loading`); the library reads these checked,
 frozen copies of it.
 """
 

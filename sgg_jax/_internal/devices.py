@@ -4,13 +4,11 @@ State is replicated and has no device axis, so it is a plain pytree on any numbe
 Only batches and per-pair outputs carry a leading device axis.
 """
 
-import gc
 import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -20,11 +18,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float
 
+from sgg_jax._internal.schedulers import own_gpus
 from sgg_jax.errors import SggError
-from sgg_jax.schedulers import own_gpus
 
 AXIS = "devices"
-_MOST_MAPS = 20_000  # of 65,530
 Tree = TypeVar("Tree")
 
 
@@ -124,24 +121,25 @@ class Devices:
 
     def map_update(self, update: Callable[[Any, Any], Any]) -> Any:
         """Compiles `update(state, shard)`, whose results are replicated. The state is donated."""
-        _free_compiled_code()
-        return jax.pmap(
-            update, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0, devices=self._all
+        mapped = partial(
+            jax.pmap, update, AXIS, in_axes=(None, 0), out_axes=None, devices=self._all
         )
+        if self.processes > 1:  # only pmap itself joins the arrays of several processes
+            return mapped(donate_argnums=0)
+        return _freed_after_use(mapped(), donate_argnums=0)
 
     def map_shards(self, function: Callable[[Any, Any], Any]) -> Any:
         """Compiles `function(state, shard)`, whose results stay with their shard."""
-        _free_compiled_code()
-        return jax.pmap(function, AXIS, in_axes=(None, 0), devices=self._devices)
+        return _freed_after_use(jax.pmap(function, AXIS, in_axes=(None, 0), devices=self._devices))
 
 
-def _free_compiled_code() -> None:
-    """`jax.pmap` keeps every program for ever. On a CPU each has a thousand or more memory maps,
-    so a process that went through a few dozen models would pass Linux's limit, and crash."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MAPS:
-        jax.clear_caches()
-        gc.collect()
+def _freed_after_use(mapped: Callable[..., Any], **options: Any) -> Any:
+    """Compiles a mapped function with `jax.jit`, which frees its programs along with the result.
+
+    `jax.pmap` alone keeps every program for ever. On a CPU each has a thousand or more memory maps,
+    so a process that went through a few dozen models would pass Linux's limit, and crash.
+    """
+    return jax.jit(mapped, **options)
 
 
 def join_processes(

@@ -1,0 +1,1 @@
+"""Files, signals, devices and older formats. Nothing here is for users."""

@@ -1,0 +1,102 @@
+"""All that is known of the formats that earlier releases wrote. tests/released has one of each.
+
+Store 1 and 2: no checksums, and text in attributes and HDF5's strings.
+Run 1 and 2: no count of each predicate.
+Run 1 to 3: no checksums of checkpoints, and no summary of the store.
+Run 1 to 4: no checksums of the record, no hashes of the training scenes, and no copy of any code.
+"""
+
+import mmap
+import re
+import struct
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import msgspec
+import numpy as np
+
+_HEAP = re.compile(b"GCOL\x01")
+_HEADER = struct.Struct("<H6xQ")  # of an entry: its index and size. A heap's has the same length.
+
+
+def upgraded_record(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns a run's config.json with every key of today's. What it never recorded is empty."""
+    if stored["format_version"] > 4:
+        return stored
+    unknown: dict[str, Any] = {"trained_on": {}, "fusion_probe": [], "checksums": None}
+    return {**unknown, "first_format": stored["format_version"], **stored}
+
+
+def has_scene_hashes(format_version: int) -> bool:
+    return format_version > 4
+
+
+def resumed_validation_effect(first_format: int, stored: str | None, asked: str | None) -> Any:
+    """Returns the `validation.effect` to resume a run with.
+
+    The small presets' changed from None to "none" with format 5. An older run keeps its own.
+    """
+    return None if first_format < 5 and (stored, asked) == (None, "none") else asked
+
+
+def upgraded_statistics(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    """Where the predicates' counts are missing, those of the frequency table stand in."""
+    return {"predicate_counts": arrays["counts"].sum(axis=(0, 1))[1:], **arrays}
+
+
+def checkpoint_is_unchecked(checksum_files_so_far: Iterable[Path]) -> bool:
+    """Once a run has a checkpoint with checksums, every later one has them."""
+    return not any(path.exists() for path in checksum_files_so_far)
+
+
+def store_is_unchecked(file: h5py.File) -> bool:
+    return bool(file.attrs["format_version"] < 3)
+
+
+def store_texts(file: h5py.File, keys: Iterable[str]) -> list[str]:
+    """Returns the texts at the root of an unchecked store."""
+    _check_string_heaps(file)
+    return [file.attrs.get(key, "") for key in keys]
+
+
+def store_names(group: h5py.Group) -> tuple[bytes, bytes]:
+    """Returns the ids and the files of an unchecked store's split, each as a JSON list."""
+    files = [name.decode() for name in group["file"][:]]
+    return b"[" + b",".join(group["image_id"][:]) + b"]", msgspec.json.encode(files)
+
+
+def _check_string_heaps(file: h5py.File) -> None:
+    """Raises ValueError if a heap of strings is damaged. Heaps lie in the gaps between the arrays.
+
+    HDF5 walks a heap by the sizes of its entries, so it would loop for ever on one that was zeroed.
+    """
+    arrays = []
+
+    def note(_: str, item: object) -> None:
+        if isinstance(item, h5py.Dataset) and (start := item.id.get_offset()) is not None:
+            arrays.append((start, start + item.id.get_storage_size()))
+
+    file.visititems(note)
+    with (
+        Path(file.filename).open("rb") as raw,
+        mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        gap, heaps = 0, []
+        for start, end in [*sorted(arrays), (len(data), 0)]:
+            heaps += [found.start() for found in _HEAP.finditer(data, gap, start)]
+            gap = end
+        if not all(_is_whole(data, heap) for heap in heaps):
+            raise ValueError("its strings are damaged")
+
+
+def _is_whole(data: mmap.mmap, heap: int) -> bool:
+    entry = heap + _HEADER.size
+    end = heap + int.from_bytes(data[heap + 8 : entry], "little")
+    while entry + _HEADER.size <= end <= len(data):
+        index, size = _HEADER.unpack_from(data, entry)
+        if not index:  # the free space, which comes last
+            return entry + size == end
+        entry += _HEADER.size + -(-size // 8) * 8
+    return entry <= end <= len(data)

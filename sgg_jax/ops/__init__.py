@@ -1,0 +1,1 @@
+"""Small operations on arrays, which several packages use."""
