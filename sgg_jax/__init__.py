@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from sgg_jax.runs.loading import load_run
     from sgg_jax.runs.photos import predict_photos
     from sgg_jax.runs.run import Run
-    from sgg_jax.training.loop import train
+    from sgg_jax.training.starting import train
 
 __all__ = [
     "Run", "SggError", "compare", "convert", "draw_graph", "evaluate_predictions", "extract_store",
@@ -39,7 +39,7 @@ _MODULES = {
     "load_run": "runs.loading",
     "predict_photos": "runs.photos",
     "store_features": "features.user_store",
-    "train": "training.loop",
+    "train": "training.starting",
     "write_report": "report.page",
 }
 

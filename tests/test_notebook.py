@@ -16,6 +16,6 @@ def test_the_tour(tmp_path):
     assert any("treescope" in data.get("text/html", "") for data in shown)
     printed = "".join(output.get("text", "") for output in outputs)
     recalls = dict(re.findall(r"^(.+?) +R@50 +([\d.]+)", printed, re.MULTILINE))
-    assert len(recalls) == 5
-    assert min(float(recalls[name]) for name in ("loudest", "SUM")) > 75
+    assert len(recalls) == 6
+    assert min(float(recalls[name]) for name in ("loudest", "SUM", "trained further")) > 75
     assert float(recalls["SUM with TDE"]) < float(recalls["SUM"])

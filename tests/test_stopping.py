@@ -41,7 +41,7 @@ pytestmark = pytest.mark.usefixtures("only_one_device")
 # Trains once unbroken, and once with kills. Each process is forked, to spare it the imports.
 KILLER = """
 import json, os, pathlib, random, signal, sys, threading, time
-import sgg_jax.training.loop
+import sgg_jax.training.starting
 from sgg_jax import cli
 from sgg_jax.training.monitor import Monitor
 

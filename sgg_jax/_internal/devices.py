@@ -160,9 +160,13 @@ def join_processes(
 
 
 def total(tree: Tree) -> Tree:
-    """The sum over devices. Only valid inside a mapped function."""
+    """Returns the sum over devices. Outside a mapped function, there is one device."""
+    try:
+        count = jax.lax.axis_size(AXIS)
+    except NameError:
+        return tree
     # On one device, XLA would still copy everything through an all-reduce.
-    return tree if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(tree, AXIS)
+    return tree if count == 1 else jax.lax.psum(tree, AXIS)
 
 
 def total_rows(mask: Bool[Array, " rows"]) -> Float[Array, ""]:

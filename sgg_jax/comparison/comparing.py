@@ -27,7 +27,7 @@ from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.run import Run
-from sgg_jax.training.loop import train
+from sgg_jax.training.starting import train
 
 _log = logging.getLogger(__name__)
 _SHOWN = "R@100", "mR@100", "F@100", "ngR@100", "zR@100", "A@100"

@@ -15,7 +15,7 @@ from sgg_jax.config.schema import Settings, flattened
 from sgg_jax.errors import SggError, located
 from sgg_jax.models.compatibility import check_settings, ignored_settings
 from sgg_jax.models.fusions import same_probe
-from sgg_jax.runs.folder import IMPORTED, RunFolder, RunRecord
+from sgg_jax.runs.folder import IMPORTED, SAVED, RunFolder, RunRecord
 
 _BEFORE_A_CHANGE = re.compile(r"\+(?=[A-Za-z_][\w.]*=)")
 DEFAULT_SEEDS = 0, 1, 2
@@ -49,8 +49,8 @@ def plan_entries(
         record = records[model]
         if RunFolder(path).progress().stopped_at(record.config):
             raise SggError(f"{path}: is unfinished; run its `sgg train` command to finish it")
-        # Imported checkpoints share their settings, but are not seeds of one another.
-        imported = record.store_fingerprint == IMPORTED
+        # Imported and saved runs may share their settings, but are not seeds of one another.
+        imported = record.store_fingerprint in (IMPORTED, SAVED)
         kind = (
             path.resolve() if imported else next(m for m in records if _alike(records[m], record))
         )

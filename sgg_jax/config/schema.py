@@ -150,6 +150,7 @@ NO_EFFECT = Effect()
 class Settings(_Section, frozen=True):
     data: str = "data/vg150"
     photos: str | None = None  # the store's dataset, if it has moved
+    init_from: str | None = None  # a run whose weights this one starts from
     task: Task = "predcls"
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     steps: Positive = 50_000

@@ -23,7 +23,7 @@ from sgg_jax.models.frequency import FrequencyModel
 from sgg_jax.models.fusions import bind_fusion, is_users_own
 from sgg_jax.models.mlp_head import MlpHead
 from sgg_jax.models.plain import PlainModel
-from sgg_jax.models.weights import INITIALIZERS, Sources, WordVectors
+from sgg_jax.models.weights import INITIALIZERS, FromCounts, Sources, WordVectors
 
 Variables = dict[str, Any]  # "params", and the running "averages"
 
@@ -86,6 +86,12 @@ def _traced(model: Any, spec: FeatureSpec) -> Variables:
 
 def variable_shapes(model: nn.Module, spec: FeatureSpec) -> Variables:
     return {name: tree for name, tree in _traced(model, spec).items() if name != INITIALIZERS}
+
+
+def counted_weights(model: nn.Module, spec: FeatureSpec) -> set[tuple[str, ...]]:
+    """Returns the paths of the weights that start from the training split's statistics."""
+    found = traverse_util.flatten_dict(_traced(model, spec)[INITIALIZERS])
+    return {path for path, one in found.items() if isinstance(one.initializer, FromCounts)}
 
 
 def initial_variables(

@@ -9,7 +9,7 @@ from sgg_jax.config.schema import NO_EFFECT, Effect
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.interface import Outputs, Part
 from sgg_jax.models.labelling import final_labels
-from sgg_jax.models.weights import Sources, weight
+from sgg_jax.models.weights import FromCounts, Sources, weight
 from sgg_jax.ops.matmul import matmul
 
 _FLOOR = 1e-3  # keeps unseen triples within reach
@@ -30,6 +30,7 @@ class FrequencyTable(nn.Module):
     floor: float = _FLOOR
 
     def setup(self) -> None:
+        @FromCounts
         def counted(sources: Sources, _: object) -> np.ndarray:
             return log_frequencies(sources, self.smoothing, self.floor)
 

@@ -13,7 +13,7 @@ from sgg_jax.models.geometry import pair_geometry
 from sgg_jax.models.interface import Encoded, PairFeatures, PairHead
 from sgg_jax.models.layers import AVERAGES, GEOMETRY, Dense, LayerNorm, dropout_mask
 from sgg_jax.models.rows import object_keys, pair_keys
-from sgg_jax.models.weights import Sources, normal, weight
+from sgg_jax.models.weights import FromCounts, Sources, normal, weight
 
 Logits = Float[Array, "pairs predicates"]
 
@@ -70,6 +70,7 @@ class MlpHead(PairHead):
         return PairFeatures(features, finish=lambda x: mixed(x, settings.count_mixing * counted))
 
 
+@FromCounts
 def _predicate_shares(sources: Sources, _: object) -> Float[np.ndarray, "classes classes real"]:
     """Zeros for two classes that were never related."""
     counts = sources.statistics.counts[..., 1:].astype(np.float32)

@@ -36,6 +36,16 @@ class Recorded:
     initializer: Initializer
 
 
+@dataclass(frozen=True)
+class FromCounts:
+    """An initializer that reads the training split's statistics."""
+
+    initializer: Initializer
+
+    def __call__(self, sources: Sources, shape: tuple[int, ...]) -> np.ndarray:
+        return self.initializer(sources, shape)
+
+
 def weight(
     module: nn.Module,
     name: str,

@@ -3,8 +3,11 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
+
+import jinja2
+from tabulate import tabulate
 
 from sgg_jax.comparison.bootstrap import CONFIDENCE, RESAMPLES, Interval
 from sgg_jax.comparison.results import Comparison, Row
@@ -92,37 +95,30 @@ def as_markdown(comparison: Comparison) -> str:
             r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split())
         )
 
-    def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(escaped, cells))} |"
-
-    parts = [
-        "\n".join(
-            [
-                f"{escaped(caption)}:\n",
-                line(top),
-                "|---" + "|--:" * (len(top) - 1) + "|",
-                *map(line, rows),
-            ]
+    parts = [escaped(subject(comparison))]
+    for caption, rows in tables(comparison):
+        cells, sides = [list(map(escaped, row)) for row in rows], ["right"] * len(rows[0])
+        table = tabulate(
+            cells, "firstrow", "pipe", colalign=["left", *sides[1:]], disable_numparse=True
         )
-        for caption, (top, *rows) in tables(comparison)
-    ]
-    return "\n\n".join([escaped(subject(comparison)), *parts]) + "\n"
+        parts += [f"{escaped(caption)}:", table]
+    return "\n\n".join(parts) + "\n"
 
 
 def as_latex(comparison: Comparison) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
+    return rendered("comparison.tex", comparison, escaped=lambda text: text.translate(_LATEX))
 
-    lines = [r"% Needs \usepackage{booktabs}."]
-    for caption, (heading, *rows) in tables(comparison):
-        described = f"{caption}; {subject(comparison)}.".translate(_LATEX)
-        lines += [
-            "", r"\begin{table}", r"\centering", rf"\caption{{{described}}}",
-            rf"\begin{{tabular}}{{l{'r' * (len(heading) - 1)}}}",
-            r"\toprule", line(heading), r"\midrule", *map(line, rows), r"\bottomrule",
-            r"\end{tabular}", r"\end{table}",
-        ]  # fmt: skip
-    return "\n".join(lines) + "\n"
+
+def rendered(template: str, comparison: Comparison, **values: object) -> str:
+    """Fills in a template with the comparison's tables. In HTML, every value is escaped."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("sgg_jax.report"),
+        autoescape=jinja2.select_autoescape(),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    about = {"subject": subject(comparison), "tables": tables(comparison)}
+    return templates.get_template(template).render(about | values)
 
 
 def as_csv(comparison: Comparison) -> str:

@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Callable, Iterator
-from html import escape
 from pathlib import Path
 from warnings import catch_warnings, filterwarnings
 
@@ -18,7 +17,7 @@ from sgg_jax.comparison.results import Comparison
 from sgg_jax.config.schema import Settings
 from sgg_jax.report import comparison_figures as figures
 from sgg_jax.report import run_figures
-from sgg_jax.report.comparison_tables import Table, as_csv, as_latex, as_markdown, subject, tables
+from sgg_jax.report.comparison_tables import as_csv, as_latex, as_markdown, rendered
 from sgg_jax.runs.curves import logged_curves
 from sgg_jax.runs.inputs import SceneInput
 from sgg_jax.runs.loading import load_run
@@ -26,18 +25,6 @@ from sgg_jax.runs.run import Run
 
 _MOST_PER_SECTION = 4  # of the figures that are drawn for each row
 _TYPICAL_BOXES = 8
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #212529; background: white;
-       max-width: 72em; margin: 2em auto; padding: 0 1em; }
-h2 { margin: 2em 0 0; } p { color: #495057; } img { width: 100%; margin-bottom: 1em; }
-div { overflow-x: auto; margin-bottom: 2em; }
-table { border-collapse: collapse; width: 100%; font-size: 14px;
-        font-variant-numeric: tabular-nums; }
-caption { text-align: left; color: #495057; padding-bottom: .4em; }
-th, td { padding: .25em .6em; text-align: right; border-bottom: 1px solid #dee2e6; }
-small { display: block; color: #495057; white-space: nowrap; }
-th { border-color: #495057; } tr > :first-child { text-align: left; }
-"""
 _Section = tuple[str, str, list[Figure]]  # a title, an explanation and figures
 
 
@@ -52,39 +39,16 @@ def write_report(comparison: Comparison, out: str | Path) -> Path:
 
 
 def as_html(comparison: Comparison) -> str:
-    parts = [
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>Comparison</title><style>{_STYLE}</style></head><body>",
-        f"<h1>Comparison</h1><p>{escape(subject(comparison))}</p>",
-        *map(_table, tables(comparison)),
-    ]
-    for title, text, drawn in _sections(comparison):
-        if drawn:
-            parts += [f"<h2>{escape(title)}</h2><p>{escape(text)}</p>"]
-            parts += [_image(figure, title) for figure in drawn]
-    return "\n".join([*parts, "</body></html>\n"])
+    return rendered("comparison.html", comparison, sections=_sections(comparison), as_svg=_as_svg)
 
 
-def _table(table: Table) -> str:
-    def text(cell: str) -> str:
-        return escape(cell).replace(" (", " <small>(") + "</small>" * cell.count(" (")
-
-    rows = (
-        "<tr>" + "".join(f"<{tag}>{text(cell)}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in zip(["th", *["td"] * len(table.rows)], table.rows, strict=False)
-    )
-    return f"<div><table><caption>{escape(table.caption)}</caption>{''.join(rows)}</table></div>"
-
-
-def _image(figure: Figure, title: str) -> str:
-    """With no date and no random ids, so that the same results give the same page."""
+def _as_svg(figure: Figure) -> str:
+    """Returns base64, with no date or random id, so that the same results give the same page."""
     # As text, a name in any script is drawn with the browser's fonts.
     with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}), catch_warnings():
         filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    data = base64.b64encode(svg.getvalue()).decode()
-    return f'<img alt="{escape(title)}" src="data:image/svg+xml;base64,{data}">'
+    return base64.b64encode(svg.getvalue()).decode()
 
 
 def _sections(comparison: Comparison) -> Iterator[_Section]:

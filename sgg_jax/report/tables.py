@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+from tabulate import tabulate
+
 from sgg_jax.evaluation.metrics import KS, Evaluation
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """The first column to the left, and the others to the right."""
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows
-    )
+    """Returns a table with its first column to the left, and the others to the right."""
+    sides = ["left", *["right"] * (len(rows[0]) - 1)]
+    return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True)
 
 
 def metrics_table(evaluation: Evaluation) -> str:

@@ -118,8 +118,15 @@ class Checkpoints:
             return read_json(place / _VALIDATED, Progress)
         return converted(saved, Progress, str(place))
 
-    def tree(self, step: int, name: str, like: Any) -> Any:
-        """Restores NumPy arrays with the structure and shapes of `like`, or fails."""
+    def tree(self, step: int, name: str, like: Any = None) -> Any:
+        """Restores NumPy arrays. If `like` is given, they must have its structure and shapes."""
+        if like is None:
+            verify(self._folder / str(step), name)
+            like = (
+                ocp.StandardCheckpointHandler()
+                .metadata(self._manager.directory / str(step) / name)
+                .tree
+            )
         empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
         restored = self._restore(step, name, ocp.args.StandardRestore(empty))
         for (path, wanted), found in zip(

@@ -23,7 +23,7 @@ from sgg_jax.runs.checksums import saved_steps
 from sgg_jax.runs.progress import Progress
 
 FORMAT_VERSION = 5
-IMPORTED = "imported"  # in place of the fingerprint of a store
+IMPORTED, SAVED = "imported", "saved"  # in place of a store's fingerprint, if not trained here
 # These say where things are, or no longer matter, so a user may edit them.
 _EDITABLE = "config.data", "config.photos", "config.model.fusion", "config.seed"
 

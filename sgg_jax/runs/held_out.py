@@ -3,6 +3,8 @@
 import logging
 from typing import NamedTuple
 
+import numpy as np
+
 from sgg_jax._internal.older_formats import has_scene_hashes
 from sgg_jax.data.overlap import Hashes, check_unseen, scene_hashes
 from sgg_jax.data.store.opening import open_store
@@ -11,6 +13,10 @@ from sgg_jax.errors import SggError
 from sgg_jax.runs.folder import IMPORTED, RunFolder, RunRecord
 
 _log = logging.getLogger(__name__)
+_UNKNOWN = (
+    "is from an earlier release, which did not record its training scenes, and its store has "
+    "changed or moved"
+)
 
 
 class TrainingScenes(NamedTuple):
@@ -30,20 +36,27 @@ class TrainingScenes(NamedTuple):
         """
         if split.name == "train" or self.record.store_fingerprint == IMPORTED:
             return
-        hashes = self._from_store() if self.hashes is None else self.hashes
-        if hashes is not None:
+        if (hashes := self._known()) is not None:
             where = f"the scenes that {self.run} trained on"
             check_unseen(split.scenes(), split.vocabulary, hashes, where)
             return
-        unknown = (
-            f"{self.run} is from an earlier release, which did not record its training scenes, "
-            "and its store has changed or moved"
-        )
+        unknown = f"{self.run} {_UNKNOWN}"
         if own_store:
             raise SggError(f"{unknown}. If it never trained on these, name this store with --data")
         _log.warning("%s, so nothing checks that it never trained on these scenes", unknown)
 
-    def _from_store(self) -> Hashes | None:
+    def inherited(self) -> Hashes:
+        """Returns the hashes, for a new run that takes over these weights."""
+        if (hashes := self._known()) is not None:
+            return hashes
+        if self.record.store_fingerprint != IMPORTED:
+            _log.warning("%s %s, so the new run cannot refuse them", self.run, _UNKNOWN)
+        return np.empty(0, np.uint64)
+
+    def _known(self) -> Hashes | None:
+        """Where a run kept none, its store gives them, if that is unchanged."""
+        if self.hashes is not None:
+            return self.hashes
         settings = self.record.config
         try:
             with open_store(settings.data, settings.task == "sgdet") as store:

@@ -13,12 +13,10 @@ from sgg_jax.features.parameters import RELATION
 from sgg_jax.features.weights import Weights, read_checkpoint
 from sgg_jax.models.compatibility import check_settings
 from sgg_jax.models.importing.predictor import import_predictor
-from sgg_jax.runs.checkpoints import Checkpoints
-from sgg_jax.runs.claiming import claimed
-from sgg_jax.runs.folder import IMPORTED, RunFolder, RunRecord
+from sgg_jax.runs.folder import IMPORTED, RunRecord
 from sgg_jax.runs.loading import load_run
-from sgg_jax.runs.progress import Progress
 from sgg_jax.runs.run import Run
+from sgg_jax.runs.writing import vacant_folder, writing_run
 
 _PREDICTOR = RELATION + "predictor."
 
@@ -37,9 +35,7 @@ def import_checkpoint(
 
     A missing or unused weight is an error. A causal model's effect is TDE.
     """
-    path, folder = Path(checkpoint).expanduser(), RunFolder(Path(workdir).expanduser())
-    if folder.path.is_file() or any(folder.path.glob("*")):
-        raise SggError(f"{folder.path}: already exists; use another --workdir")
+    path, folder = Path(checkpoint).expanduser(), vacant_folder(workdir)
     classes, tensors = read_vocabulary(Path(vocabulary).expanduser()), read_checkpoint(path)
     head = {k.removeprefix(_PREDICTOR): v for k, v in tensors.items() if k.startswith(_PREDICTOR)}
     rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(_PREDICTOR)}
@@ -58,10 +54,6 @@ def import_checkpoint(
     effect = "tde" if imported.settings.model.head == "causal" else "none"
     settings = msgspec.structs.replace(imported.settings, effect=effect)
     record = RunRecord.new(settings, network.spec, IMPORTED, {})
-    with claimed(folder, record, classes):
-        folder.save_record(record, classes)
-        folder.save_classes(classes, count_statistics([], classes))
+    with writing_run(folder, record, classes, count_statistics([], classes), imported.variables):
         folder.save_extractor(network.weights.to_bytes())
-        with Checkpoints(folder.checkpoints) as checkpoints:
-            checkpoints.save(Progress(), variables=imported.variables)
     return load_run(folder.path)

@@ -1,17 +1,23 @@
 """Turns what a user has, a store or a described scene, into the examples that a run reads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import msgspec
+import numpy as np
 
 from sgg_jax.config.schema import Settings
+from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.given_boxes import described_image, with_given_boxes
+from sgg_jax.data.packing import Shape
+from sgg_jax.data.pairs import annotated_pairs, candidate_pairs, recall_shares
 from sgg_jax.data.photos import photos_in, scene_photo
-from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene
+from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene, pair_rows
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.data.vocabulary import Vocabulary
@@ -85,6 +91,30 @@ class RunInputs:
         return ImageFeatures(self.extractor, image, photo).given(
             image, as_detections=task == "sgdet"
         )
+
+    def batch(self, scenes: Iterable[SceneInput], random: np.random.Generator) -> Batch:
+        """Packs scenes with every pair, and with the targets of those that have annotations."""
+        items, predicates = [], len(self.vocabulary.predicates) + 1
+        for index, example in enumerate(map(self.example, scenes)):
+            scene, matched = example.scene, annotated_pairs(example.scene)
+            if example.features.union_rows is not None:
+                raise SggError(f"image {scene.image_id!r}: has only a sample of its unions")
+            pairs, order = candidate_pairs(scene), random.permutation(len(matched.relation))
+            rows = pair_rows(matched.pairs.boxes, len(scene.boxes))
+            pairs.predicates[rows[order]] = matched.pairs.predicates[order]
+            shares = None
+            if self.config.loss.predicates == "all":
+                shares = recall_shares(scene, matched, pairs, len(scene.boxes), predicates)
+            items.append(Item(index, example, pairs, shares))
+        if not items:
+            raise SggError("a batch needs a scene")
+        # Rounded up to powers of two, so that batches of many sizes share a few compilations.
+        objects = sum(len(item.example.scene.boxes) for item in items)
+        sizes = objects, sum(len(item.pairs.boxes) for item in items)
+        objects, room = (1 << max(size - 1, 1).bit_length() for size in sizes)
+        shape = Shape(len(items), objects, room, room)
+        packed = pack([items], shape, self.features, len(self.vocabulary.objects) + 1)
+        return jax.tree.map(lambda array: jnp.asarray(array[0]), packed)
 
     def _with_arrays(self, image: Scene, entry: Mapping[str, Any], arrays: Arrays) -> Example:
         task, spec = self.config.task, self.features

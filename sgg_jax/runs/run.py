@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import flax.linen as nn
+import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int, Key
 
 from sgg_jax._internal.devices import Devices
 from sgg_jax._internal.result_files import check_outputs
+from sgg_jax.config import plugins
 from sgg_jax.config.schema import AdjustmentSettings, Effect, Settings, checked
+from sgg_jax.data.batch import Batch
 from sgg_jax.data.scenes import Example, FeatureSpec, Scene
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.translation import Renumbering, TranslatedSplit
@@ -27,12 +30,17 @@ from sgg_jax.evaluation.saving import saving_predictions
 from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.evaluation.splits import Evaluator, Request
 from sgg_jax.evaluation.zero_shot import ZeroShot
-from sgg_jax.models.building import Variables
+from sgg_jax.features.loading import RUN_FILE
+from sgg_jax.models.building import Variables, fusion_probe, variable_shapes
 from sgg_jax.models.compatibility import check_effect
 from sgg_jax.models.layers import AVERAGES
+from sgg_jax.models.loss import Loss, supervised_loss
+from sgg_jax.runs.code import keep_code
+from sgg_jax.runs.folder import SAVED, RunRecord
 from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.inputs import RunInputs, SceneInput
 from sgg_jax.runs.records import graph_record
+from sgg_jax.runs.writing import vacant_folder, writing_run
 
 
 @dataclass
@@ -170,6 +178,52 @@ class Run:
         """For each pair, with no effect or adjustment: the causal head's `contributions` of C, V
         and Z to each logit, and PUM's `log_variance`."""
         return self.predictor("none").internals(self.variables, self.inputs.example(scene))
+
+    def batch(self, scenes: Iterable[SceneInput], seed: int = 0) -> Batch:
+        """Packs scenes into what `model.apply(variables, batch)` and `loss` take.
+
+        Args:
+            scenes: Each is one of `examples`, or a dictionary as for `predict`.
+            seed: Draws the target of a pair that has several annotations.
+
+        Returns:
+            Their objects and all their pairs, end to end. `object_mask` and `pair_mask` tell
+            those from the padding.
+        """
+        return self.inputs.batch(scenes, np.random.default_rng(seed))
+
+    def loss(self, variables: Variables, batch: Batch, key: Key[Array, ""]) -> Loss:
+        """Returns the config's training loss, as a pure function for `jax.grad` and `jax.jit`.
+
+        Args:
+            variables: Like `run.variables`.
+            batch: From `run.batch`, of some of `examples`.
+            key: For dropout and PUM's samples.
+
+        Returns:
+            The total, and then a pair: its named terms, and the updated "averages".
+        """
+        if self.config.task == "sgdet" or self.config.model.head == "frequency":
+            raise SggError(f"{self.path}: only a learned PredCls or SGCls model has `loss`")
+        counts = self._training_counts(needed=self.config.loss.balance > 0)
+        return supervised_loss(self.config.loss, counts, self.model, variables, batch, key)
+
+    def save(self, workdir: str | Path, variables: Variables | None = None) -> Path:
+        """Writes a new run with these `variables`, or its own, and returns its path."""
+        folder, variables = vacant_folder(workdir), {**self.variables, **(variables or {})}
+        shapes = variable_shapes(self.model, self.features)
+        variables = {name: jax.device_get(variables[name]) for name in shapes}
+        if jax.tree.map(np.shape, variables) != jax.tree.map(np.shape, shapes):
+            raise SggError("the variables must have the names and shapes of `run.variables`")
+        record = RunRecord.new(self.config, self.features, SAVED, {}, fusion_probe(self.model))
+        with writing_run(folder, record, self.vocabulary, self.statistics, variables):
+            folder.save_scene_hashes(self.training_scenes.inherited())
+            if self.features.weights:
+                folder.save_extractor((self.path / RUN_FILE).read_bytes())
+            if record.fusion_probe:
+                source = plugins.source_of(self.model.settings.fusion)
+                keep_code(self.config.model.fusion, source, folder.fusion_copy)
+        return folder.path
 
     def evaluate(
         self,

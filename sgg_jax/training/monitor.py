@@ -11,8 +11,8 @@ import jax
 from tqdm import tqdm
 
 from sgg_jax.errors import SggError
+from sgg_jax.models.loss import Scalars
 from sgg_jax.runs.curves import CurveWriter
-from sgg_jax.training.step import Scalars
 
 _LOG_EVERY = 50
 _STEPS_IN_FLIGHT = 2  # reading a step's scalars waits for it, so the devices get a head start

@@ -13,8 +13,8 @@ from sgg_jax.models.encoders.vctree import EXPLORE, SCORER
 from sgg_jax.models.interface import Outputs
 from sgg_jax.models.labelling import final_objects
 from sgg_jax.models.layers import AVERAGES
+from sgg_jax.models.loss import Scalars
 from sgg_jax.models.rows import sum_by
-from sgg_jax.training.step import Scalars
 
 REWARD_DEPTH = 100
 

@@ -13,11 +13,10 @@ from sgg_jax._internal import devices
 from sgg_jax.config.schema import Settings
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.building import Variables
+from sgg_jax.models.loss import Loss, Scalars
 from sgg_jax.training.optimizer import build_optimizer, rate_schedule
 
-Scalars = dict[str, Float[Array, ""]]
-# This device's share of the total loss, with each loss's share and the new averages.
-Objective = Callable[[Any, Variables, Batch, Array], tuple[Array, tuple[Scalars, Variables]]]
+Objective = Callable[[Any, Variables, Batch, Array], Loss]
 
 
 class TrainState(NamedTuple):

@@ -2,11 +2,7 @@
 
 import logging
 
-import flax.linen as nn
-
-from sgg_jax._internal.devices import Devices
-from sgg_jax.config.schema import Effect, Settings
-from sgg_jax.data.store.reading import Split, Store
+from sgg_jax.config.schema import Effect
 from sgg_jax.errors import located
 from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
@@ -15,20 +11,15 @@ from sgg_jax.evaluation.splits import Evaluator, Request
 from sgg_jax.features.union_features import with_every_union
 from sgg_jax.models.building import Variables
 from sgg_jax.runs.progress import Progress
+from sgg_jax.training.job import Job
 
 _log = logging.getLogger(__name__)
 
 
 class Validator:
-    def __init__(
-        self,
-        settings: Settings,
-        model: nn.Module,
-        store: Store,
-        training: Split,
-        split: Split,
-        devices: Devices,
-    ) -> None:
+    def __init__(self, job: Job) -> None:
+        settings, model, store, training, split, devices = job
+        assert split is not None
         self._settings, self._split = settings, split
         self._effect = Effect.of(settings, settings.validation.effect)
         about = settings.task, store.vocabulary, training.predicate_counts(), devices

@@ -11,7 +11,7 @@ from sgg_jax.models.interface import Encoded, Encoder, ObjectContext, PairFeatur
 from sgg_jax.models.labelling import best_label, final_labels
 from sgg_jax.models.layers import AVERAGES, Dense
 from sgg_jax.models.rows import sum_by
-from sgg_jax.models.weights import Sources, uniform, weight
+from sgg_jax.models.weights import FromCounts, Sources, uniform, weight
 from sgg_jax.ops.matmul import product
 
 States = Float[Array, "rows #nodes hidden"]  # one node stands for all, while they are alike
@@ -65,6 +65,7 @@ class RelationGraph(PairHead):
 
     @nn.compact
     def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
+        @FromCounts
         def counted(sources: Sources, _: object) -> np.ndarray:
             return sources.statistics.probabilities(self.settings.count_smoothing)
 
@@ -108,6 +109,7 @@ class Kern(Encoder):
         if self.given_labels:
             return Encoded(ObjectContext(ends, batch.labels, None))
 
+        @FromCounts
         def counted(sources: Sources, _: object) -> np.ndarray:
             return sources.statistics.cooccurrence
 

@@ -22,7 +22,14 @@ from sgg_jax.models.interface import Encoded, Part
 from sgg_jax.models.layers import GEOMETRY, BatchNorm, Dense
 from sgg_jax.models.recurrence import Route, highway_cell, recur
 from sgg_jax.models.rows import object_keys, same_image
-from sgg_jax.models.weights import Sources, forget_bias, orthogonal_gates, uniform, weight
+from sgg_jax.models.weights import (
+    FromCounts,
+    Sources,
+    forget_bias,
+    orthogonal_gates,
+    uniform,
+    weight,
+)
 from sgg_jax.ops import boxes
 from sgg_jax.ops.matmul import matmul
 
@@ -60,6 +67,7 @@ class PairScorer(Part):
         def dense(name: str, features: int, *inputs: Array) -> Array:
             return Dense(features, precision, "xavier", name=name)(*inputs)
 
+        @FromCounts
         def counted(sources: Sources, _: object) -> np.ndarray:
             total = log_frequencies(sources, self.settings.count_smoothing).sum(axis=-1)
             return total + total.T

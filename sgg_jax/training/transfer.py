@@ -1,0 +1,127 @@
+"""Starts a model from another run's weights. Rows that belong to a class are matched by name."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from flax import traverse_util
+from jaxtyping import Int
+
+from sgg_jax.config.schema import Settings
+from sgg_jax.data.scenes import FeatureSpec
+from sgg_jax.data.statistics import Statistics
+from sgg_jax.data.translation import Renumbering
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.errors import SggError, located
+from sgg_jax.models.building import Variables, build_model, counted_weights, variable_shapes
+from sgg_jax.runs.checkpoints import Checkpoints
+from sgg_jax.runs.folder import RunFolder
+from sgg_jax.runs.held_out import TrainingScenes
+
+_log = logging.getLogger(__name__)
+Rows = Int[np.ndarray, " rows"]  # for each new row, the old one that it comes from, or -1
+
+
+class _Axis(NamedTuple):
+    """An axis has some rows of its own, and then as many for each object class or predicate."""
+
+    size: int
+    per_object: int
+    per_predicate: int
+
+
+class EarlierRun:
+    """The run that `init_from` names. Only its arrays are read, so none of its code is run."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = RunFolder(path)
+        with located("init_from"):
+            self._record = self._folder.record()
+            self._vocabulary = self._folder.vocabulary(self._record)
+            self._step = self._folder.progress().best_step
+            self.training_scenes = TrainingScenes.of(self._folder, self._record)
+
+    def with_seen_triples(self, statistics: Statistics, vocabulary: Vocabulary) -> Statistics:
+        """Adds the triples that this run trained on, so that they do not pass for zero-shot."""
+        seen = Renumbering(self._vocabulary, vocabulary).triples(
+            self._folder.statistics().seen_triples
+        )
+        both = np.vstack([statistics.seen_triples, seen[seen.all(axis=1)]])
+        return replace(statistics, seen_triples=np.unique(both, axis=0))
+
+    def carry_over(
+        self, fresh: Variables, settings: Settings, spec: FeatureSpec, vocabulary: Vocabulary
+    ) -> Variables:
+        """Returns `fresh` with this run's weights wherever they fit, and logs which do not.
+
+        Tables that start from counts, and running averages, stay those of the new data.
+        """
+        with Checkpoints(self._folder.checkpoints, read_only=True) as checkpoints:
+            old = traverse_util.flatten_dict(checkpoints.tree(self._step, "variables")["params"])
+        new = traverse_util.flatten_dict(fresh["params"])
+        axes = _class_axes(settings, spec, vocabulary)
+        counted = counted_weights(build_model(settings, vocabulary), spec)
+        names, carried, unfit = Renumbering(vocabulary, self._vocabulary), 0, []
+        for path in sorted(new.keys() - counted):
+            rows = [self._old_rows(axis, names) for axis in axes[path]]
+            if path not in old or old[path].shape != tuple(size for _, size in rows):
+                unfit.append("/".join(path))
+                continue
+            known = [np.flatnonzero(indices >= 0) for indices, _ in rows]
+            taken = old[path][np.ix_(*(r[k] for (r, _), k in zip(rows, known, strict=True)))]
+            new[path][np.ix_(*known)] = taken
+            carried += taken.size
+        if not carried:
+            raise SggError(
+                f"init_from: no weight of {self._folder.path} fits this model; use the config that "
+                "it trained with"
+            )
+        self._report(carried / sum(new[path].size for path in new.keys() - counted), names, unfit)
+        if spec != self._record.features:
+            _log.warning(
+                "init_from: it read %s, and this store has %s", self._record.features, spec
+            )
+        return {**fresh, "params": traverse_util.unflatten_dict(new)}
+
+    def _old_rows(self, axis: _Axis, names: Renumbering) -> tuple[Rows, int]:
+        """Returns where each row of an axis comes from, and the size that the old axis has."""
+        each, numbers, old_count = axis.per_object, names.labels, len(self._vocabulary.objects)
+        if not each:
+            each, numbers = axis.per_predicate, names.predicates
+            old_count = len(self._vocabulary.predicates)
+        own = axis.size - each * (len(numbers) - 1)
+        rows = own + each * (numbers[1:, None] - 1) + np.arange(each)
+        rows[numbers[1:] == 0] = -1
+        return np.r_[np.arange(own), rows.ravel()], own + each * old_count
+
+    def _report(self, share: float, names: Renumbering, unfit: list[str]) -> None:
+        matched = [(np.count_nonzero(n), len(n) - 1) for n in (names.labels, names.predicates)]
+        _log.info(
+            "starting from step %d of %s: %.0f%% of the weights, with the rows of %d of %d object "
+            "classes and %d of %d predicates; counts and running averages are the new data's",
+            self._step, self._folder.path, 100 * share, *matched[0], *matched[1],
+        )  # fmt: skip
+        if unfit:
+            shown = ", ".join(unfit[:8]) + f" and {len(unfit) - 8} more" * (len(unfit) > 8)
+            _log.warning("init_from: these are missing there, or of another shape: %s", shown)
+
+
+def _class_axes(
+    settings: Settings, spec: FeatureSpec, vocabulary: Vocabulary
+) -> dict[tuple[str, ...], list[_Axis]]:
+    """Finds each weight's rows for classes, by how its shape grows with one more of each kind."""
+
+    def shapes(objects: int, predicates: int) -> dict[tuple[str, ...], np.ndarray]:
+        sizes = len(vocabulary.objects) + objects, len(vocabulary.predicates) + predicates
+        numbered = Vocabulary(*(tuple(map(str, range(size))) for size in sizes))
+        params = variable_shapes(build_model(settings, numbered), spec)["params"]
+        leaves = traverse_util.flatten_dict(params)
+        return {path: np.array(leaf.shape, int) for path, leaf in leaves.items()}
+
+    plain, objects, predicates = shapes(0, 0), shapes(1, 0), shapes(0, 1)
+    return {
+        path: list(map(_Axis, shape, objects[path] - shape, predicates[path] - shape))
+        for path, shape in plain.items()
+    }
