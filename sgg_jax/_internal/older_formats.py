@@ -4,6 +4,7 @@ Store 1 and 2: no checksums, and text in attributes and HDF5's strings.
 Run 1 and 2: no count of each predicate.
 Run 1 to 3: no checksums of checkpoints, and no summary of the store.
 Run 1 to 4: no checksums of the record, no hashes of the training scenes, and no copy of any code.
+    The statistics, and every model's tables, have a row for every two classes.
 """
 
 import mmap
@@ -33,17 +34,33 @@ def has_scene_hashes(format_version: int) -> bool:
     return format_version > 4
 
 
-def resumed_validation_effect(first_format: int, stored: str | None, asked: str | None) -> Any:
-    """Returns the `validation.effect` to resume a run with.
+def resumed_settings(first_format: int, stored: Any, asked: Any) -> Any:
+    """Returns the settings to resume a run with. One that began before format 5 keeps two.
 
-    The small presets' changed from None to "none" with format 5. An older run keeps its own.
+    Its tables stay dense, and it keeps a `validation.effect` of None, which the small presets have
+    since changed to "none".
     """
-    return None if first_format < 5 and (stored, asked) == (None, "none") else asked
+    if first_format > 4:
+        return asked
+    replace, validation = msgspec.structs.replace, asked.validation
+    if (stored.validation.effect, validation.effect) == (None, "none"):
+        validation = replace(validation, effect=None)
+    return replace(asked, validation=validation, model=replace(asked.model, related_pairs=None))
 
 
 def upgraded_statistics(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-    """Where the predicates' counts are missing, those of the frequency table stand in."""
-    return {"predicate_counts": arrays["counts"].sum(axis=(0, 1))[1:], **arrays}
+    """Returns a run's statistics with rows only for the related pairs of classes."""
+    if "counts" not in arrays:
+        return arrays
+    counts = arrays["counts"]
+    related = np.argwhere(counts[..., 1:].any(axis=-1))
+    return {
+        "related_pairs": related,
+        "relation_counts": counts[*related.T, 1:],
+        "background": counts[..., 0].copy(),
+        "predicate_counts": counts.sum(axis=(0, 1))[1:],  # where none were kept
+        **{key: array for key, array in arrays.items() if key != "counts"},
+    }
 
 
 def checkpoint_is_unchecked(checksum_files_so_far: Iterable[Path]) -> bool:

@@ -23,7 +23,7 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--adjustment", **ADJUSTMENT)
     add("--fusion", help="another fusion in place of the run's own")
     add("--trust-code", **TRUST_CODE)
-    add("--seeds", type=seeds, default=[0], metavar="0,1,2", help="with PUM, one reading each")
+    add("--seeds", type=seeds, default=[0], metavar="0,1,2", help="with PUM, one prediction each")
     add("--top-k", type=int, default=100, metavar="K", help="triples a photo; default: 100")
     add("--draw", type=int, default=10, metavar="K", help="triples a picture; 0 for no pictures")
     add("--overwrite", action="store_true", help="replace earlier results in --out")

@@ -30,7 +30,7 @@ class Test(NamedTuple):
 
 
 def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
-    """With the outcomes, and unless the run is adjusted, with the curve of every strength."""
+    """Returns the evaluation with its matches. An unadjusted run also gets its curve."""
     path = folder / f"{_digest(run, effect, test)}.npz"
     with suppress(FileNotFoundError, SggError):  # a damaged file is computed again
         arrays = read_arrays(path, ["evaluation", *Matches._fields])

@@ -58,6 +58,7 @@ class ModelSettings(_Section, frozen=True):
     count_pairs: Literal["overlapping", "all"] = "overlapping"
     count_smoothing: Amount = 0.0
     count_mixing: Annotated[float, Meta(ge=0, le=0.99)] = 0.0
+    related_pairs: Positive | None = None  # set by training, where the tables are sparse
     auxiliary_weight: Amount = 1.0
     precision: Precision = "bfloat16"
 

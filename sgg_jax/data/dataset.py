@@ -36,7 +36,7 @@ def check_limit(items: Sequence[Any], limit: int, kind: str) -> None:
 
 
 def _within_border(boxes: Boxes, width: float, height: float) -> Boxes:
-    """An edge far past the border is meant, as for an object that is partly out of view."""
+    """Clips edges just past the border. One far past it is kept: the object is partly outside."""
     clipped = boxes.clip(0, (width, height) * 2)
     return np.where(np.abs(boxes - clipped) <= _SLIP * np.tile(extent(boxes), 2), clipped, boxes)
 

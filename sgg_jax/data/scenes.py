@@ -130,7 +130,7 @@ class Example(NamedTuple):
     features: Features
 
     def check_finite(self) -> None:
-        """For finding the cause of a failure. It would slow the reading of every batch."""
+        """Raises if a feature is not finite. It is slow, so call it only after a failure."""
         for kind in ("roi", "detector_logits", "union"):
             if (rows := getattr(self.features, kind)) is not None:
                 as_packed = rows.astype(self.features.roi.dtype, copy=False)

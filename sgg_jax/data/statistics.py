@@ -1,8 +1,10 @@
 """What the training split says about classes: the frequency table and the triples seen."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -15,39 +17,85 @@ from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.ops import boxes
 
-MAX_TABLE_ENTRIES = 1 << 30
+MAX_CLASS_PAIRS = 1 << 29
+_LARGEST_DENSE_TABLE = 1 << 24  # entries; 64 MB, of which training needs about ten copies
 
 
 @dataclass(frozen=True)
 class Statistics:
-    counts: Int[np.ndarray, "classes classes predicates"]  # by subject, object and predicate
+    """Classes and predicates count from 1, as 0 is the background."""
+
+    related_pairs: Int[np.ndarray, "related 2"]  # the subject and object classes of any relation
+    relation_counts: Int[np.ndarray, "related predicates-1"]
+    background: Int[np.ndarray, "classes classes"]
     seen_triples: Int[np.ndarray, "triples 3"]  # subject class, predicate, object class
     # The share of the scenes with class a that also have b, or a second a.
     cooccurrence: Float[np.ndarray, "classes classes"]
     predicate_counts: Int[np.ndarray, " predicates-1"]  # of all relations, overlapping or not
 
+    @property
+    def counts(self) -> Int[np.ndarray, "classes classes predicates"]:
+        """The whole table, by subject, object and predicate. It is large for many classes."""
+        classes = np.arange(len(self.background))
+        return self.counts_of(classes[:, None], classes)
+
     def probabilities(
         self, smoothing: float = 0
     ) -> Float[np.ndarray, "classes classes predicates"]:
-        """P(predicate | subject class, object class), where predicate 0 is the background.
+        """Returns P(predicate | subject class, object class) for every two classes."""
+        classes = np.arange(len(self.background))
+        return self.probabilities_of(classes[:, None], classes, smoothing)
 
-        `smoothing` adds that many pairs to every two classes, with predicates in proportion to
-        P(predicate | subject) P(predicate | object) / P(predicate).
-        """
-        counts = self.counts.astype(np.float32)
-        if smoothing:
-            by_subject, by_object = counts.sum(axis=1), counts.sum(axis=0)
-            expected = by_subject[:, None] * by_object / np.maximum(by_object.sum(axis=0), 1)
-            counts += smoothing * expected / expected.sum(axis=-1, keepdims=True)
-        return counts / counts.sum(axis=-1, keepdims=True)
+    def counts_of(self, subjects: Any, objects: Any) -> Int[np.ndarray, "*pairs predicates"]:
+        rows = self.row_numbers[subjects, objects]
+        counts = np.zeros((*rows.shape, 1 + self.relation_counts.shape[1]), np.int32)
+        counts[..., 0] = self.background[subjects, objects]
+        counts[rows >= 0, 1:] = self.relation_counts[rows[rows >= 0]]
+        return counts
+
+    def probabilities_of(
+        self, subjects: Any, objects: Any, smoothing: float
+    ) -> Float[np.ndarray, "*pairs predicates"]:
+        counts = self.counts_of(subjects, objects).astype(np.float32)
+        return smoothed(counts, self.totals, subjects, objects, smoothing)
+
+    @cached_property
+    def row_numbers(self) -> Int[np.ndarray, "classes classes"]:
+        """Where two classes stand in `related_pairs`, or -1."""
+        numbers = np.full(self.background.shape, -1, np.int32)
+        numbers[*self.related_pairs.T] = np.arange(len(self.related_pairs))
+        return numbers
+
+    @cached_property
+    def totals(self) -> Float[np.ndarray, "2 classes predicates"]:
+        """The counts of each class as the subject, and then as the object."""
+        totals = np.zeros((2, len(self.background), 1 + self.relation_counts.shape[1]), np.float32)
+        for role, classes in enumerate(self.related_pairs.T):
+            totals[role, :, 0] = self.background.sum(axis=1 - role)
+            np.add.at(totals[role, :, 1:], classes, self.relation_counts)
+        return totals
 
     def save(self, path: Path) -> None:
-        write_arrays(path, vars(self))
+        write_arrays(path, {field.name: getattr(self, field.name) for field in fields(self)})
 
     @classmethod
     def load(cls, path: Path) -> "Statistics":
-        arrays = read_arrays(path, ["counts", "seen_triples", "cooccurrence"])
-        return cls(**upgraded_statistics(arrays))
+        arrays = upgraded_statistics(read_arrays(path, ["seen_triples", "cooccurrence"]))
+        if arrays.keys() != {field.name for field in fields(cls)}:
+            raise SggError(f"{path}: damaged or cut off")
+        return cls(**arrays)
+
+
+def smoothed(counts: Any, totals: Any, subjects: Any, objects: Any, smoothing: float) -> Any:
+    """Turns the counts of pairs of classes into probabilities, in NumPy or JAX.
+
+    `smoothing` first adds that many pairs, with predicates in proportion to
+    P(predicate | subject) P(predicate | object) / P(predicate). `totals` is `Statistics.totals`.
+    """
+    if smoothing:
+        expected = totals[0][subjects] * totals[1][objects] / totals[1].sum(axis=0).clip(1)
+        counts = counts + smoothing * expected / expected.sum(axis=-1, keepdims=True)
+    return counts / counts.sum(axis=-1, keepdims=True)
 
 
 def class_triples(
@@ -66,13 +114,20 @@ def triple_codes(triples: Int[np.ndarray, "triples 3"]) -> Int[np.ndarray, " tri
 
 
 def check_table_size(vocabulary: Vocabulary) -> None:
-    classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
-    if classes * classes * predicates > MAX_TABLE_ENTRIES:
+    if (len(vocabulary.objects) + 1) ** 2 > MAX_CLASS_PAIRS:
         raise SggError(
-            f"{classes - 1:,} object classes and {predicates - 1:,} predicates need a frequency "
-            f"table of more than {MAX_TABLE_ENTRIES:,} entries, which is the limit; keep the "
-            "commonest, with `sgg convert`'s --objects and --predicates"
+            f"{len(vocabulary.objects):,} object classes make more than {MAX_CLASS_PAIRS:,} pairs "
+            "of classes, which is the limit; keep the commonest, with `sgg convert --objects`"
         )
+
+
+def sparse_table_rows(scenes: Iterable[Scene], vocabulary: Vocabulary) -> int | None:
+    """Returns the number of related pairs of classes, if a row for every pair is too many."""
+    classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
+    if classes * classes * predicates <= _LARGEST_DENSE_TABLE:
+        return None
+    ends = [scene.labels[scene.relations[:, ::2]] for scene in scenes]
+    return len(np.unique(np.concatenate(ends), axis=0))
 
 
 def count_statistics(
@@ -86,29 +141,28 @@ def count_statistics(
     """
     check_table_size(vocabulary)
     classes, predicates = len(vocabulary.objects) + 1, len(vocabulary.predicates) + 1
-    counts = np.zeros((classes, classes, predicates), np.int32)
-    counts[..., 0] = 1
-    seen = np.zeros(counts.shape, bool)
-    having, together = np.zeros(classes, np.int32), np.zeros((classes, classes), np.int32)
-    totals = np.zeros(predicates, np.int64)
+    background, together = np.ones((classes, classes), np.int32), np.zeros((classes,) * 2, np.int32)
+    having = np.zeros(classes, np.int32)
+    listed, counted = [np.empty((0, 3), np.int32)], [np.empty(0, bool)]
     for scene in scenes:
-        subject, predicate, object_ = class_triples(scene.relations, scene.labels).T
-        seen[subject, object_, predicate] = True
-        np.add.at(totals, predicate, 1)
-        pairs = ordered_pairs(len(scene.boxes))
+        pairs, kept = ordered_pairs(len(scene.boxes)), np.ones(len(scene.relations), bool)
         # Unlike `np.add.at`, this counts an index once however often it repeats.
         having[scene.labels] += 1
         together[*scene.labels[pairs].T] += 1
         if overlapping_only:
             shared = boxes.extent(boxes.intersection(scene.boxes[:, None], scene.boxes)).min(-1)
             kept = shared[scene.relations[:, 0], scene.relations[:, 2]] > 0
-            subject, predicate, object_ = subject[kept], predicate[kept], object_[kept]
             # For the background, boxes that share only an edge do not overlap.
             overlapping = shared[pairs[:, 0], pairs[:, 1]] > 1
             pairs = pairs[overlapping] if overlapping.any() else pairs
-        if len(predicate):
-            np.add.at(counts, (subject, object_, predicate), 1)
-            np.add.at(counts, (*scene.labels[pairs].T, 0), 1)
+        if kept.any():
+            np.add.at(background, tuple(scene.labels[pairs].T), 1)
+        listed.append(class_triples(scene.relations, scene.labels))
+        counted.append(kept)
+    triples = np.concatenate(listed)
+    related, rows = np.unique(triples[:, ::2], axis=0, return_inverse=True)
+    counts = np.zeros((len(related), predicates - 1), np.int32)
+    np.add.at(counts, (rows.ravel(), triples[:, 1] - 1), np.concatenate(counted))
     cooccurrence = (together / np.maximum(having, 1)[:, None]).astype(np.float32)
-    triples = np.argwhere(seen)[:, [0, 2, 1]].astype(np.int32)
-    return Statistics(counts, triples, cooccurrence, totals[1:])
+    totals = np.bincount(triples[:, 1] - 1, minlength=predicates - 1)
+    return Statistics(related, counts, background, np.unique(triples, axis=0), cooccurrence, totals)

@@ -61,5 +61,5 @@ class Curve:
 
 
 def best_point(curve: Sequence[Point], metric: str) -> Point:
-    """Of equally good points, the weakest."""
+    """Returns the best point. Ties go to the lowest strength."""
     return max(curve, key=lambda point: point[metric])

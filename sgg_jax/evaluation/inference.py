@@ -30,7 +30,7 @@ _IMAGES_PER_DEVICE = 64
 # In the widest array of a batch, which sets the memory needed. More would not speed a CPU up.
 _NUMBERS_PER_CPU, _NUMBERS_PER_ACCELERATOR = 1 << 24, 1 << 26
 
-# One reading for each seed, or only one where the model is deterministic.
+# One prediction for each seed, or only one where the model is deterministic.
 Predictions = list[Prediction]
 
 
@@ -83,7 +83,7 @@ class Predictor:
         batch_size: int | None = None,
         seeds: Sequence[int] = (0,),
     ) -> Iterator[tuple[int, Predictions]]:
-        """Yields the index and readings of each of `indices`, in the order of their batches."""
+        """Yields the index and predictions of each of `indices`, in the order of their batches."""
         if not len(object_counts):
             return
         devices = len(self._devices)

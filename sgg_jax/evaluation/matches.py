@@ -1,4 +1,4 @@
-"""What became of every true relation of a split: all that error bars and confusions need."""
+"""Each true relation's rank and predicted predicate, for error bars and confusions."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What a model makes of one scene, and the graphs and reports made from that."""
+"""A model's prediction for one scene, and the graphs and reports made from it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Prediction(NamedTuple):
 
 
 def for_each_seed(predictions: list[Prediction], seeds: Sequence[int]) -> list[Prediction]:
-    """A deterministic model's one reading stands for every seed."""
+    """Returns a prediction for each seed. A deterministic model's only one is repeated."""
     return predictions * (len(seeds) // len(predictions))
 
 
@@ -76,7 +76,7 @@ def _graph(
 def uncertainty_record(
     predictions: Sequence[Prediction], vocabulary: Vocabulary, top: int = 5, pairs: int | None = 100
 ) -> dict[str, Any]:
-    """The likeliest pairs, each with its entropy, top predicates and one guess a reading."""
+    """Returns the likeliest pairs, each with its entropy, top predicates and each seed's best."""
     first = predictions[0]
     each = np.stack([prediction.predicate_scores[:, 1:] for prediction in predictions])
     mean, ends = each.mean(axis=0), ordered_pairs(len(first.labels))

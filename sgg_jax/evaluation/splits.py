@@ -98,7 +98,7 @@ class Evaluator:
     def _predict(
         self, variables: Variables, split: Split, examples: Examples | None, request: Request
     ) -> Iterator[tuple[Scene, list[Prediction]]]:
-        """Yields this process's scenes, each with its readings."""
+        """Yields this process's scenes, each with its predictions."""
         source, among = split if examples is None else examples, self.among
         source = TranslatedSplit(source, split.vocabulary, self.vocabulary, self.task == "predcls")
         own = np.arange(among.process if among else 0, len(split), among.processes if among else 1)

@@ -59,7 +59,7 @@ class Extractor:
         photos: Photos,
         detector: "Detector | None" = None,
     ) -> Iterator[Result]:
-        """Yields `work(index, view)` for each scene, in order, with every device kept busy."""
+        """Yields `work(index, features)` for each scene, in order, with every device kept busy."""
         from sgg_jax.features.canvas import canvas_shape
 
         network, places = self.network, self.network.photos_a_call if self.network else 1

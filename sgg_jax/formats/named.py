@@ -29,5 +29,5 @@ def photos_of(name: str) -> Photos:
 
 
 def lasting_name(name: str) -> str:
-    """One that holds from any working directory."""
+    """Returns a name that is valid from any working directory."""
     return name if name.startswith(_TFDS) else str(Path(name).expanduser().resolve())

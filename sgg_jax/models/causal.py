@@ -54,7 +54,7 @@ class CausalModel(RelationModel):
         self.spatial = dense(settings.pair_dim)
         self.geometry_input = RunningAverage((32,))
         self.visual_logits = dense(predicates)
-        self.frequency = FrequencyTable(self.classes, predicates, settings.count_smoothing)
+        self.frequency = FrequencyTable(self.encoder.table_sizes, settings.count_smoothing)
         if self.fusion.inputs == 4:
             self.gate_logits = dense(predicates)
         if self.fusion.inputs == 2:

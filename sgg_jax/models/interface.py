@@ -54,6 +54,10 @@ class Part(nn.Module):
     predicates: int
     given_labels: bool
 
+    @property
+    def table_sizes(self) -> tuple[int, int, int | None]:
+        return self.classes, self.predicates, self.settings.related_pairs
+
     @classmethod
     def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
         """Which of the settings that only some models have this one depends on."""

@@ -1,10 +1,10 @@
 """A deeper pair head than any published one, for any encoder that gives object context."""
 
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from sgg_jax.config.schema import ModelSettings
@@ -12,8 +12,9 @@ from sgg_jax.data.batch import Batch
 from sgg_jax.models.geometry import pair_geometry
 from sgg_jax.models.interface import Encoded, PairFeatures, PairHead
 from sgg_jax.models.layers import AVERAGES, GEOMETRY, Dense, LayerNorm, dropout_mask
+from sgg_jax.models.pair_tables import pair_table
 from sgg_jax.models.rows import object_keys, pair_keys
-from sgg_jax.models.weights import FromCounts, Sources, normal, weight
+from sgg_jax.models.weights import normal, weight
 
 Logits = Float[Array, "pairs predicates"]
 
@@ -64,17 +65,15 @@ class MlpHead(PairHead):
         features = LayerNorm(name="norm")(x)
         if train or not settings.count_mixing:
             return PairFeatures(features)
-        shape = self.classes, self.classes, self.predicates - 1
-        table = weight(self, "counted", shape, _predicate_shares, AVERAGES)
-        counted = table[objects.labels[batch.subjects], objects.labels[batch.objects]]
+        table = pair_table(self, "counted", AVERAGES, self.table_sizes, 0, _predicate_shares)
+        counted = table.rows(objects.labels[batch.subjects], objects.labels[batch.objects])
         return PairFeatures(features, finish=lambda x: mixed(x, settings.count_mixing * counted))
 
 
-@FromCounts
-def _predicate_shares(sources: Sources, _: object) -> Float[np.ndarray, "classes classes real"]:
-    """Zeros for two classes that were never related."""
-    counts = sources.statistics.counts[..., 1:].astype(np.float32)
-    return counts / np.maximum(counts.sum(axis=-1, keepdims=True), 1)
+def _predicate_shares(xp: Any, probabilities: Any) -> Any:
+    """Returns each real predicate's share, or zeros for two classes that were never related."""
+    real = probabilities[..., 1:]
+    return real / xp.maximum(real.sum(axis=-1, keepdims=True), 1e-30)
 
 
 def mixed(logits: Logits, shares: Float[Array, "pairs predicates-1"]) -> Logits:

@@ -126,22 +126,24 @@ def variances(run: Run, scene: SceneInput, pairs: int = 12) -> Figure:
 @styled
 def frequency_table(run: Run, pairs: int = 20, predicates: int = 20) -> Figure:
     """P(predicate | two related classes) for the commonest, as counted and as learned."""
-    counts, names = run.statistics.counts[1:, 1:, 1:], run.vocabulary
+    counts, names = run.statistics.relation_counts, run.vocabulary
     flat = traverse_util.flatten_dict(run.params)
     tables = [value for path, value in flat.items() if path[-2:] == ("frequency", "bias")]
     if not tables or not counts.any():
         raise SggError(f"{run.path}: this figure needs a frequency table and its counts")
-    totals = counts.sum(axis=2)
-    order = np.argsort(-totals, axis=None, kind="stable")[: min(pairs, np.count_nonzero(totals))]
-    subjects, objects = np.unravel_index(order, totals.shape)
-    columns = np.argsort(-counts.sum(axis=(0, 1)), kind="stable")[:predicates]
-    learned = np.exp(tables[0][1:, 1:, 1:][subjects, objects])
+    totals = counts.sum(axis=1)
+    order = np.argsort(-totals, kind="stable")[: min(pairs, np.count_nonzero(totals))]
+    subjects, objects = run.statistics.related_pairs[order].T
+    columns = np.argsort(-counts.sum(axis=0), kind="stable")[:predicates]
+    sparse = run.config.model.related_pairs
+    learned = np.exp(tables[0][order] if sparse else tables[0][subjects, objects])[:, 1:]
     figure, grid = panels(2, 2, 1.6 + 0.2 * len(order), sharey=True)
     rows = [
-        [shortened(names.objects[i]) for i in ends] for ends in zip(subjects, objects, strict=True)
+        [shortened(names.objects[i - 1]) for i in ends]
+        for ends in zip(subjects, objects, strict=True)
     ]
     for axes, title, table in zip(
-        grid, ("counted", "learned"), (counts[subjects, objects], learned), strict=True
+        grid, ("counted", "learned"), (counts[order], learned), strict=True
     ):
         shares = (table / table.sum(axis=1, keepdims=True))[:, columns]
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")

@@ -7,14 +7,12 @@ from typing import Any
 import msgspec
 
 from sgg_jax._internal.locks import exclusive
-from sgg_jax._internal.older_formats import resumed_validation_effect
+from sgg_jax._internal.older_formats import resumed_settings
 from sgg_jax.config.schema import flattened
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.runs.checksums import saved_steps
 from sgg_jax.runs.folder import RunFolder, RunRecord
-
-_replace = msgspec.structs.replace
 
 
 @contextmanager
@@ -40,11 +38,9 @@ def continuing(folder: RunFolder, record: RunRecord) -> RunRecord:
     """Returns the record, with what it must keep from a run that is already in the folder."""
     if not (folder.record_file.exists() and folder.has_checkpoint()):
         return record
-    stored, settings = folder.record(), record.config
-    effects = stored.config.validation.effect, settings.validation.effect
-    effect = resumed_validation_effect(stored.first_format, *effects)
-    settings = _replace(settings, validation=_replace(settings.validation, effect=effect))
-    return _replace(record, config=settings, first_format=stored.first_format)
+    stored = folder.record()
+    settings = resumed_settings(stored.first_format, stored.config, record.config)
+    return msgspec.structs.replace(record, config=settings, first_format=stored.first_format)
 
 
 def _changes(stored: RunRecord, record: RunRecord, folder: RunFolder) -> list[str]:

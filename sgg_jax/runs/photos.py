@@ -48,7 +48,7 @@ def predict_photos(
     if boxes is not None and (detector or max_detections is not None):
         raise SggError("a detector's options would be ignored, as the boxes are given")
     if len(chosen) > 1 and not run.config.pum.enabled:
-        raise SggError("several seeds would be ignored: without PUM, a photo has one reading")
+        raise SggError("several seeds would be ignored: without PUM, a photo has one prediction")
     check_top_k(top_k)
     # These refuse a wrong effect before a detector is loaded.
     run.predictor(effect)
@@ -153,7 +153,7 @@ def _of_known_classes(found: Scene) -> Scene:
 def _record(
     scene: Scene, predictions: Sequence[Prediction], run: Run, top_k: int
 ) -> dict[str, Any]:
-    """Pairs are ranked by their scores' mean over the readings."""
+    """Pairs are ranked by their scores' mean over the predictions."""
     mean = np.mean([prediction.predicate_scores for prediction in predictions], axis=0)
     prediction = predictions[0]._replace(predicate_scores=mean)
     record = graph_record(scene, prediction, run.vocabulary, run.config.task, top_k)

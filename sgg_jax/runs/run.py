@@ -287,7 +287,7 @@ class Run:
     def predict_each(
         self, examples: Iterable[Example], effect: str | Effect | None, seeds: Sequence[int]
     ) -> Iterator[tuple[Scene, list[Prediction]]]:
-        """Each example's scene, and a reading for each seed."""
+        """Yields each example's scene, and a prediction for each seed."""
         predictor = self.predictor(effect)
         weights = predictor.adjustment_weights(self._training_counts(), self.strength(effect))
 

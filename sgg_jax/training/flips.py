@@ -1,4 +1,4 @@
-"""Mirrors half of a batch's scenes from left to right, on the device."""
+"""Flips half of a batch's scenes from left to right, on the device."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ def randomly_flipped(
 def flipped(
     batch: Batch, chosen: Bool[Array, " images"], spec: FeatureSpec, targets: FlipTargets
 ) -> Batch:
-    """A scene with a class that has no mirror stays as it is."""
+    """Flips the chosen scenes, except those with a class that has no flipped form."""
     # A mean over a box is the same in a mirror, but a detector's features still show the old sides.
     exact = spec.extractor in ("layout", "resnet")
     labels, predicates = (

@@ -15,7 +15,7 @@ from sgg_jax.config import plugins
 from sgg_jax.config.loading import settings_from
 from sgg_jax.config.schema import Settings
 from sgg_jax.data.overlap import Hashes, check_unseen, scene_hashes
-from sgg_jax.data.statistics import check_table_size, count_statistics
+from sgg_jax.data.statistics import check_table_size, count_statistics, sparse_table_rows
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.errors import SggError, explaining_memory, located
@@ -67,12 +67,16 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         hashes = _training_hashes(splits["train"], settings, folder, earlier)
         with located(store.name):
             _check_data(settings, splits["train"], _validation(splits), hashes)
-        settings, word_vectors = with_word_vectors(_completed(settings, store), store.vocabulary)
+        settings, word_vectors = with_word_vectors(
+            _completed(settings, store, splits["train"]), store.vocabulary
+        )
         source = plugins.source_of(settings.model.fusion)
         model = build_model(settings, store.vocabulary)
         summaries = {name: split.summary() for name, split in splits.items()}
         about = store.spec, store.fingerprint, summaries, fusion_probe(model)
         record = continuing(folder, RunRecord.new(settings, *about))
+        if record.config != settings:
+            model = build_model(record.config, store.vocabulary)
         job = Job(record.config, model, store, splits["train"], _validation(splits), devices)
         with (
             nullcontext() if devices.process else claimed(folder, record, store.vocabulary),
@@ -92,11 +96,13 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
     return load_run(folder.path, trust_code=True)
 
 
-def _completed(settings: Settings, store: Store) -> Settings:
+def _completed(settings: Settings, store: Store, training: Split) -> Settings:
     """Returns the settings with the store's defaults, and with paths that hold from any folder."""
     paths = {key: getattr(settings, key) for key in ("photos", "init_from")}
     lasting = {key: path and lasting_name(path) for key, path in paths.items()}
-    settings = msgspec.structs.replace(settings, data=store.name, **lasting)
+    rows = sparse_table_rows(training.scenes(), store.vocabulary)
+    model = msgspec.structs.replace(settings.model, related_pairs=rows)
+    settings = msgspec.structs.replace(settings, data=store.name, model=model, **lasting)
     return with_label_embeddings(settings, store.spec)
 
 

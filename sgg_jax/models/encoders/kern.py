@@ -10,6 +10,7 @@ from sgg_jax.data.batch import Batch
 from sgg_jax.models.interface import Encoded, Encoder, ObjectContext, PairFeatures, PairHead
 from sgg_jax.models.labelling import best_label, final_labels
 from sgg_jax.models.layers import AVERAGES, Dense
+from sgg_jax.models.pair_tables import pair_table
 from sgg_jax.models.rows import sum_by
 from sgg_jax.models.weights import FromCounts, Sources, uniform, weight
 from sgg_jax.ops.matmul import product
@@ -65,17 +66,11 @@ class RelationGraph(PairHead):
 
     @nn.compact
     def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
-        @FromCounts
-        def counted(sources: Sources, _: object) -> np.ndarray:
-            return sources.statistics.probabilities(self.settings.count_smoothing)
-
         width, precision = self.settings.hidden_dim, self.settings.precision
         graph = GatedGraph(width, precision, name="graph")
-        prior = weight(
-            self, "prior", (self.classes, self.classes, self.predicates), counted, AVERAGES
-        )
+        prior = pair_table(self, "prior", AVERAGES, self.table_sizes, self.settings.count_smoothing)
         pairs = jnp.stack([batch.subjects, batch.objects], axis=1)
-        links = prior[*encoded.factual.labels[pairs].T][..., None]
+        links = prior.rows(*encoded.factual.labels[pairs].T)[..., None]
         first_ends = ends = encoded.factual.context[pairs]
         unions = Dense(width, precision, name="union")(
             batch.union_features, rows=[batch.union_index]

@@ -46,9 +46,7 @@ class ProductHead(PairHead):
         union = batch.union_features
         if union.shape[1] != settings.pair_dim:
             union = dense("union", settings.pair_dim)(union)
-        table = FrequencyTable(
-            self.classes, self.predicates, settings.count_smoothing, name="frequency"
-        )
+        table = FrequencyTable(self.table_sizes, settings.count_smoothing, name="frequency")
         offset = table(encoded.factual.labels, batch)
         if self.classifies_roles:
             offset += dense("role_logits", self.predicates)(*roles, rows=rows)

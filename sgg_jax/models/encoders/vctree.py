@@ -16,7 +16,7 @@ from sgg_jax.errors import SggError
 from sgg_jax.models import trees
 from sgg_jax.models.encoders.inputs import Parts, Position, class_probabilities, embedded_labels
 from sgg_jax.models.encoders.two_stage import Context, ProductHead, TwoStageEncoder
-from sgg_jax.models.frequency import log_frequencies
+from sgg_jax.models.frequency import summed_log_frequencies
 from sgg_jax.models.geometry import box_geometry
 from sgg_jax.models.interface import Encoded, Part
 from sgg_jax.models.layers import GEOMETRY, BatchNorm, Dense
@@ -69,7 +69,7 @@ class PairScorer(Part):
 
         @FromCounts
         def counted(sources: Sources, _: object) -> np.ndarray:
-            total = log_frequencies(sources, self.settings.count_smoothing).sum(axis=-1)
+            total = summed_log_frequencies(sources.statistics, self.settings.count_smoothing)
             return total + total.T
 
         parts = [
