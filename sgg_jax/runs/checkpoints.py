@@ -1,5 +1,6 @@
 """Orbax checkpoints: the two newest, to resume from, and the best on validation, to evaluate."""
 
+import logging
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -39,6 +40,21 @@ def _plain_path(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         (link := Path(scratch, folder.name)).symlink_to(folder)
         yield link
+
+
+@contextmanager
+def _without_waiting_advice() -> Iterator[None]:
+    """Orbax advises saving less often whenever it was waited for, which we do on purpose."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Waiting for previous save")
+
+    log = logging.getLogger("absl")
+    log.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_wanted)
 
 
 def _cause(error: Exception) -> str:
@@ -98,7 +114,7 @@ class Checkpoints:
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         arguments = ocp.args.Composite(progress=ocp.args.JsonSave(state), **items)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees)) + _METADATA_BYTES
-        with self._writing():
+        with self._writing(), _without_waiting_advice():
             # Orbax would find out later, and log hundreds of tracebacks.
             check_room(self._folder / str(step), size)
             self._manager.save(step, args=arguments, force=True)
