@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import sgg_jax
 from sgg_jax.config.loading import overridden, settings_from
+from sgg_jax.config.schema import LossSettings
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import candidate_pairs
@@ -20,6 +22,7 @@ from sgg_jax.data.store.arrays import checksum
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.models.building import build_model, initial_variables, with_label_embeddings
 from sgg_jax.models.compatibility import ignored_settings
+from sgg_jax.models.loss import supervised_loss
 from sgg_jax.training.monitor import Monitor
 
 ROOT = Path(__file__).parent.parent
@@ -188,3 +191,6 @@ def edited_store(store, copy, edit):
             sums = map(checksum, np.split(file[split][key][:], ends[:-1]))
             file[split]["checksums"][key][:] = np.fromiter(sums, np.uint64)
     return copy
+
+
+total_loss = functools.partial(supervised_loss, LossSettings(), None)

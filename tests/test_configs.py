@@ -122,6 +122,7 @@ def test_text_from_a_command_line_takes_the_keys_type():
     assert [flattened(settings)[key] for key in changes] == [1000, 50, 0.5, "7", None]
 
 
+@pytest.mark.usefixtures("only_one_device")
 @pytest.mark.parametrize("fusion", ["gate", "two_input_dist", "mfh"])
 def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device, fusion):
     changes = {"model.fusion": fusion, "validation.effect": "none"}

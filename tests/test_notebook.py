@@ -7,7 +7,10 @@ from helpers import ROOT
 from nbclient import NotebookClient
 
 
-def test_the_tour(tmp_path):
+def test_the_tour(tmp_path, monkeypatch):
+    # It trains for long enough that optimised code pays.
+    for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):
+        monkeypatch.delenv(name, raising=False)
     notebook = nbformat.read(ROOT / "notebooks/tour.ipynb", as_version=4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

@@ -15,6 +15,7 @@ from helpers import (
     new_model,
     read_lines,
     tiny_config,
+    total_loss,
     write_dataset,
 )
 from scipy.special import softmax
@@ -30,7 +31,6 @@ from sgg_jax.evaluation.predictions import Prediction, softmax_draws
 from sgg_jax.models import classifier
 from sgg_jax.models.building import build_model
 from sgg_jax.ops.boxes import iou
-from sgg_jax.training.objective import total_loss
 
 SEEDS = [4, 0, 9]
 

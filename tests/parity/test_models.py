@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from helpers import GOLDEN, assert_matches, under
+from helpers import GOLDEN, assert_matches, total_loss, under
 from safetensors.numpy import load_file
 
 from sgg_jax._internal.devices import Devices, total
@@ -17,7 +17,6 @@ from sgg_jax.data.scenes import Example, Features, Scene, pair_rows
 from sgg_jax.errors import SggError
 from sgg_jax.models.importing.predictor import import_predictor
 from sgg_jax.models.labelling import final_objects
-from sgg_jax.training.objective import total_loss
 
 MODELS = GOLDEN / "models" if (GOLDEN / "models").is_dir() else GOLDEN
 # What each file's tensors do not say.
