@@ -82,15 +82,14 @@ def test_other_shapes_that_mean_the_same():
         assert (found.detector_logits[:, 0] < found.detector_logits[:, 1:].min(axis=1) - 9).all()
 
 
+def trained_imp(store, task):
+    changes = {"task": task, "steps": 60, "validation.every": 60, "optimizer.rate_per_image": 3e-3}
+    return sgg_jax.train(tiny_config(store, changes, "imp:small"), "run")
+
+
 def test_without_unions_a_model_gets_geometry_and_predicts_from_arrays(command):
     store = sgg_jax.store_features("data", lambda scene: arrays(scene)["roi"], "s.h5")
-    changes = {
-        "task": "sgcls",
-        "steps": 60,
-        "validation.every": 60,
-        "optimizer.rate_per_image": 3e-3,
-    }
-    run = sgg_jax.train(tiny_config(store, changes, "imp:small"), "run")
+    run = trained_imp(store, "sgcls")
     assert run.evaluate().objects["accuracy"] > 80
     example = run.examples()[0]
     geometry = layout.extract([example.scene]).union
@@ -244,13 +243,7 @@ def test_bottom_up_features_are_detections_in_the_annotated_pixels(kind, tmp_pat
 def test_sgdet_learns_from_bottom_up_features_and_predicts_from_such_arrays(tmp_path):
     write_bottom_up("tsv", tmp_path / "mine")
     store = sgg_jax.store_features("data", "mine", "s.h5")
-    changes = {
-        "task": "sgdet",
-        "steps": 60,
-        "validation.every": 60,
-        "optimizer.rate_per_image": 3e-3,
-    }
-    run = sgg_jax.train(tiny_config(store, changes, "imp:small"), "run")
+    run = trained_imp(store, "sgdet")
     assert run.evaluate().objects["mAP@0.5"] > 60
     boxes, roi = detections(ONE)
     graph = run.predict({"width": 640, "height": 480, "boxes": boxes, "roi": roi})

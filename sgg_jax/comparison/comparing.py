@@ -103,7 +103,7 @@ def _runs(entry: Entry, trust_code: bool) -> Iterator[Run]:
     for path, config in entry.runs.items():
         _log.info("%s: %s", entry.name, path)
         run = load_run(path, trust_code=trust_code) if config is None else train(config, path)
-        probes.append(RunFolder(path).record().fusion_probe)
+        probes.append(run.training_scenes.record.fusion_probe)
         if not same_probe(probes[0], probes[-1]):
             raise SggError(f"{path}: its fusion was edited after the first seed of {entry.name}")
         yield run

@@ -84,11 +84,11 @@ def _write(data: Dataset, source: _Source, target: Path, overwrite: bool) -> Non
     # Only a scene with a pair shows whether there are unions.
     first = int(np.minimum(counts, 2).argmax())
     with located(source.place(first)):
-        first_arrays = arrays = source.read(first)
+        first_arrays = source.read(first)
         labelled = detected and bool(scenes[first].labels.all())
-        spec = spec_of(arrays, has_logits="logits" in arrays or labelled)
-        sample = user_example(scenes[first], arrays, spec, data.vocabulary, detected)
-    _log.info("%s", _described(spec, "union" in arrays, detected))
+        spec = spec_of(first_arrays, has_logits="logits" in first_arrays or labelled)
+        sample = user_example(scenes[first], first_arrays, spec, data.vocabulary, detected)
+    _log.info("%s", _described(spec, "union" in first_arrays, detected))
 
     def read(number: int) -> SceneFeatures:
         with located(source.place(number)):

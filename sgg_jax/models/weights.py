@@ -1,6 +1,6 @@
-"""Declares a model's weights, each with the rule that gives its first value.
+"""Declares a model's weights, each with the initializer that gives its first value.
 
-The rules run in NumPy, so a seed gives the same start on every device, and with no compilation.
+Initializers run in NumPy, so a seed gives the same start on every device, with no compilation.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from sgg_jax.data.statistics import Statistics
 
-INITIALIZERS = "rules"  # the collection that holds each weight's rule while a model is first traced
+INITIALIZERS = "rules"  # the collection that holds the initializers while a model is first traced
 WordVectors = Float[np.ndarray, "names embed_dim"]  # NaN where a name has none
 
 

@@ -245,7 +245,7 @@ class Run:
         """Scores a split of the store trained on, or of another with the same kind of features.
 
         Triples that the run's training split lacks are zero-shot, unless a list is given.
-        `curve` adds recalls at every strength of adjustment, and `outcomes` each relation's ranks.
+        `curve` adds recalls at every strength of adjustment, and `matches` each relation's ranks.
         A run that stopped early is scored only with `unfinished`.
         """
         if self.stopped_at and not unfinished:
