@@ -44,7 +44,7 @@ def test_no_preset_means_the_papers_settings():
 
 
 def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs/configs.md").read_text()
+    manual = (ROOT / "docs/training.md").read_text()
     assert [key for key in flattened(Settings()) if f"`{key}`" not in manual] == []
 
 
