@@ -90,7 +90,7 @@ def test_links_and_named_tests_exist(page):
 
 
 def test_the_example_fusion_and_encoder_train_together(store, monkeypatch):
-    fusion, encoder = examples("extending.md")
+    fusion, encoder = examples("own-method.md")
     Path("mine.py").write_text(fusion)
     exec(encoder, names := {"__name__": __name__})
     monkeypatch.setitem(ENCODERS, "imp", names["Pooled"])
@@ -101,7 +101,7 @@ def test_the_example_fusion_and_encoder_train_together(store, monkeypatch):
 
 
 def test_the_comparison():
-    exec(*examples("comparing.md"), names := {})
+    exec(*examples("evaluating.md"), names := {})
     assert names["adjusted"].gain_over(names["plain"], "mR@100").low > 0
     assert Path("comparison/comparison.html").exists()
 
