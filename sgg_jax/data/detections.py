@@ -1,7 +1,6 @@
 """A detector's boxes for a dataset's images, from a file with one image a line."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sgg_jax.data.dataset import Dataset, ObjectsRecord, Side, read_records
-from sgg_jax.data.frames import Predicted, Sample, check_predicted_frame
+from sgg_jax.data.frames import check_detected_frame
 from sgg_jax.data.photos import check_size
 from sgg_jax.data.scenes import Example, Scene, detected_scene
 from sgg_jax.data.vocabulary import Vocabulary
@@ -72,25 +71,17 @@ def read_detections(path: Path, dataset: Dataset) -> dict[str, list[Scene]]:
                 f"{path}: image {scene.image_id!r} is in two splits, so its line is ambiguous"
             )
 
-    sample = Sample[Predicted]()
-
-    def listed() -> Iterator[tuple[str, Scene]]:
-        for place, record in read_records(path, DetectionsRecord):
-            if (image := images.get(str(record.image_id))) is not None:
-                with located(place):
-                    if record.given_scores is None:
-                        raise SggError("has no `scores` or `box_scores`")
-                    detected = record.scene(image, dataset.vocabulary)
-                if sample.takes_next():
-                    best = Predicted.best(image, detected.boxes, detected.labels, detected.scores)
-                    sample.items.append(best)
-                yield str(record.image_id), detected
-
-    found = dict(listed())
+    found: dict[str, Scene] = {}
+    for place, record in read_records(path, DetectionsRecord):
+        if (image_id := str(record.image_id)) in images:
+            with located(place):
+                if record.given_scores is None:
+                    raise SggError("has no `scores` or `box_scores`")
+                found[image_id] = record.scene(images[image_id], dataset.vocabulary)
     if not found:
         raise SggError(f"{path}: has a line for none of the dataset's images")
     with located(path):
-        check_predicted_frame(sample.items)
+        check_detected_frame((images[image_id], scene) for image_id, scene in found.items())
     if len(found) < len(images):
         _log.warning(
             "%s has no line for %d images, which get no box", path, len(images) - len(found)

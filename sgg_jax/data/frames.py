@@ -3,7 +3,7 @@
 One box cannot show its frame, so these checks read an even sample of a file's images.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -113,13 +113,27 @@ def check_predicted_frame(images: Sequence[Predicted]) -> None:
         raise SggError(f"its boxes seem to be {max(fits, key=fits.__getitem__)}; {_ADVICE}")
 
 
+def check_detected_frame(images: Iterable[tuple[Scene, Scene]]) -> None:
+    """Runs `check_predicted_frame` on a sample of (annotated, detected) pairs of scenes."""
+    sample = Sample[Predicted]()
+    for truth, found in images:
+        if sample.takes_next():
+            sample.items.append(Predicted.best(truth, found.boxes, found.labels, found.scores))
+    check_predicted_frame(sample.items)
+
+
+def is_annotated_box(boxes: Float[np.ndarray, "*shape 4"], truth: Scene) -> Bool[np.ndarray, "..."]:
+    """Returns where `boxes` equal `truth.boxes`, except for rounding. Leading axes broadcast."""
+    rounding = max(2, max(truth.width, truth.height) / 200)
+    close = np.abs(boxes - truth.boxes).max(axis=-1) <= rounding
+    return close | (iou(boxes, truth.boxes) >= _SAME_IOU)
+
+
 def check_given(images: Sequence[Predicted], labels_too: bool) -> None:
     """Refuses boxes, or labels, that a task gives but that are not the annotated ones."""
     boxes = other_boxes = other_labels = 0
     for truth, own, labels in images:
-        rounding = max(2, max(truth.width, truth.height) / 200)
-        same = np.abs(own[:, None] - truth.boxes).max(axis=-1) <= rounding
-        same |= iou(own[:, None], truth.boxes) >= _SAME_IOU
+        same = is_annotated_box(own[:, None], truth)
         given = same.any(axis=1)
         boxes, other_boxes = boxes + len(own), other_boxes + (~given).sum()
         other_labels += (given & ~(same & (labels[:, None] == truth.labels)).any(axis=1)).sum()

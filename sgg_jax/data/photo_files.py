@@ -3,7 +3,8 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from sgg_jax.data.photos import SUFFIXES, UNREAD_SUFFIXES
@@ -46,8 +47,29 @@ def photo_ids(paths: Sequence[Path]) -> dict[Path, str]:
     return {path: path.stem if counts[path.stem] == 1 else path.as_posix() for path in paths}
 
 
+def walk_files(
+    *folders: Path, on_error: Callable[[OSError], None] | None = None
+) -> Iterator[tuple[str, str]]:
+    """Yields each file's folder and name. Follows links, but visits each folder only once."""
+    visited: set[str] = set()
+    walks = (os.walk(folder, onerror=on_error, followlinks=True) for folder in folders)
+    for parent, children, names in chain.from_iterable(walks):
+        if (real := os.path.realpath(parent)) in visited:
+            children.clear()
+            continue
+        visited.add(real)
+        children.sort()
+        yield from ((parent, name) for name in names)
+
+
 def _photos_in(folder: Path, faults: list[str]) -> list[Path]:
-    files = sorted(_files_in(folder, faults))
+    """Returns the photos under a folder, without hidden files and pictures of graphs."""
+    every = walk_files(folder, on_error=lambda e: faults.append(f"{e.filename}: {e.strerror}"))
+    files = sorted(
+        Path(parent, name)
+        for parent, name in every
+        if name[0] != "." and not name.lower().endswith(PICTURE_SUFFIX)
+    )
     photos = {path for path in files if path.suffix.lower() in SUFFIXES}
     # A camera often saves a raw file beside the JPEG of the same photo.
     stems = {path.with_suffix("") for path in photos}
@@ -57,21 +79,3 @@ def _photos_in(folder: Path, faults: list[str]) -> list[Path]:
         kinds = ", ".join(f"{suffix} ({count:,})" for suffix, count in others.most_common(10))
         _log.info("%s: skipped other files: %s", folder, kinds)
     return [path for path in files if path in photos]
-
-
-def _files_in(folder: Path, faults: list[str]) -> Iterator[Path]:
-    """Follows links to folders. Hidden files and pictures of graphs are left out."""
-
-    def unreadable(error: OSError) -> None:
-        faults.append(f"{error.filename}: {error.strerror}")
-
-    visited: set[str] = set()
-    for parent, children, names in os.walk(folder, onerror=unreadable, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            children.clear()
-            continue
-        visited.add(real)
-        children.sort()
-        for name in names:
-            if name[0] != "." and not name.lower().endswith(PICTURE_SUFFIX):
-                yield Path(parent, name)

@@ -77,18 +77,17 @@ def load_network(
         raise SggError("--vocabulary would be ignored: only a detector's checkpoint needs one")
     if (path / RUN_FILE).exists():
         return run_network(path, precision, devices)
+    precision = precision or "bfloat16"
     if vocabulary is not None:
         classes, tensors = read_vocabulary(Path(vocabulary)).objects, read_checkpoint(path)
         own = {key: tensor for key, tensor in tensors.items() if not key.startswith(RELATION)}
         if len(own) < len(tensors):
             _log.info("using the detector's box head; `sgg import-checkpoint` uses the model's")
-        weights = Weights.of("faster-rcnn", own, precision or "bfloat16", classes)
+        weights = Weights.of("faster-rcnn", own, precision, classes)
     elif is_hub_name(name) or (path.suffix == ".safetensors" and path.is_file()):
         file = download(name) if is_hub_name(name) else path
         with located(file):
-            weights = Weights.of(
-                "resnet", read_safetensors(file.read_bytes()), precision or "bfloat16"
-            )
+            weights = Weights.of("resnet", read_safetensors(file.read_bytes()), precision)
     else:
         raise SggError(
             f"unknown extractor {name!r}; give layout, resnet50, resnet18, timm/NAME, a ResNet's "

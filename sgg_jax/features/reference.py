@@ -1,7 +1,7 @@
 """Features from the reference's Faster R-CNN, and from a relation model's heads on top of it."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,10 +63,8 @@ class DetectorNetwork(PhotoNetwork):
         return self._in_chunks(self._describe, feature_maps, unions)[0][which]
 
     def detect(self, feature_maps: FeatureMaps, scene: Scene, limit: int) -> Detections:
-        padded = feature_maps.lane.call(
-            self._detect, feature_maps.maps, feature_maps.candidates, limit=limit
-        )
-        padded = jax.device_get(padded)
+        lane, pyramid, candidates = feature_maps
+        padded = jax.device_get(lane.call(self._detect, pyramid, candidates, limit=limit))
         labels, scores, logits, per_class = (rows[padded.labels > 0] for rows in padded)
         per_class = per_class / network_scale(scene)
         found = detected_scene(scene, per_class[np.arange(len(labels)), labels])
@@ -76,14 +74,13 @@ class DetectorNetwork(PhotoNetwork):
 class RelationNetwork(DetectorNetwork):
     """The detector finds and labels the boxes, and a relation model's own heads describe them."""
 
+    _objects = _compiled(RelationHeads(), "relation", "objects")
     _unions = _compiled(RelationHeads(), "relation", "unions")
 
     @staticmethod
     def _describe(params: Params, pyramid: Pyramid, boxes: Array) -> tuple[Array, Array]:
-        own = RelationHeads().apply(
-            {"params": params["relation"]}, pyramid, boxes, method="objects"
-        )
-        return cast(Array, own), DetectorNetwork._describe(params, pyramid, boxes)[1]
+        _, logits = DetectorNetwork._describe(params, pyramid, boxes)
+        return RelationNetwork._objects(params, pyramid, boxes), logits
 
     def _converted(self, converter: Converter) -> Params:
         params, heads = super()._converted(converter), converter.relation_heads()

@@ -64,9 +64,6 @@ class TsvLine(NamedTuple):
             features = _fields(file.readline())[-1]
         return self.about | {"roi": _decoded(features, len(self.about["boxes"]), "features")}
 
-    def unread_keys(self) -> list[str]:
-        return []
-
 
 FeatureFile = NpzFile | TsvLine
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from sgg_jax.data.dataset import Dataset, parse_record
-from sgg_jax.data.detections import DetectionsRecord
-from sgg_jax.data.frames import Predicted, Sample, check_predicted_frame
+from sgg_jax.data.dataset import Dataset
+from sgg_jax.data.frames import check_detected_frame, is_annotated_box
+from sgg_jax.data.given_boxes import with_given_boxes
 from sgg_jax.data.overlap import check_splits
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import FeatureSpec, Scene, detected_scene
@@ -23,13 +23,11 @@ from sgg_jax.data.store.writing import SceneFeatures, check_vacant, write_store_
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.features.user_arrays import FEATURE_KEYS, Arrays, spec_of, user_example
-from sgg_jax.features.user_files import FeatureFile, find_features
+from sgg_jax.features.user_files import FeatureFile, NpzFile, find_features
 from sgg_jax.formats.named import dataset_of
-from sgg_jax.ops.boxes import iou
 
 _log = logging.getLogger(__name__)
 _ABOUT_BOXES = "boxes", "labels", "scores", "width", "height"
-_SAME_IOU = 0.9
 Listed = Sequence[tuple[str, Scene]]  # every scene of a dataset, after its split's name
 
 
@@ -131,11 +129,15 @@ def _from_files(path: Path, listed: Listed, data: Dataset) -> _Source:
 
     with_boxes = _with_own_boxes(files, listed, data.vocabulary)
     first = next(filter(None, files), None)
-    if first and (unread := first.unread_keys()):
+    if isinstance(first, NpzFile) and (unread := first.unread_keys()):
         _log.info("%s: not reading %s", first, ", ".join(unread))
     if with_boxes:
         with located(path):
-            _check_frame(with_boxes, listed)
+            check_detected_frame(
+                (_unlabelled(truth), _unlabelled(scene))
+                for (_, truth), scene in zip(listed, with_boxes, strict=True)
+                if len(scene.boxes)
+            )
     return _Source(read, files.__getitem__, with_boxes, in_any_order=True)
 
 
@@ -152,7 +154,8 @@ def _with_own_boxes(
                 unlisted = unlisted or file
                 continue
             found.append(scene := _detected(arrays, truth, vocabulary))
-        annotated = annotated and _same_boxes(scene, truth)
+        annotated = annotated and len(scene.boxes) == len(truth.boxes)
+        annotated = annotated and bool(is_annotated_box(scene.boxes, truth).all())
     if annotated:
         return None
     if unlisted:
@@ -164,30 +167,14 @@ def _detected(arrays: Arrays, truth: Scene, vocabulary: Vocabulary) -> Scene:
     """Labels count only as names, since a number could index any list."""
     if not np.size(arrays["boxes"]):
         return detected_scene(truth, np.empty((0, 4), np.float32))
-    named = "labels" in arrays and np.asarray(arrays["labels"]).dtype.kind == "U"
-    count = len(np.atleast_1d(arrays["boxes"]))
-    labels = arrays["labels"] if named else vocabulary.objects[:1] * count
-    fields = {**arrays, "image_id": truth.image_id, "labels": labels}
-    scene = parse_record(fields, DetectionsRecord).scene(truth, vocabulary)
-    return replace(scene, labels=scene.labels * named)
+    if np.asarray(arrays.get("labels")).dtype.kind != "U":
+        arrays = {**arrays, "labels": None}
+    return with_given_boxes(truth, arrays, vocabulary, "sgdet", finds_labels=True)
 
 
-def _same_boxes(scene: Scene, truth: Scene) -> bool:
-    if len(scene.boxes) != len(truth.boxes):
-        return False
-    rounded = np.abs(scene.boxes - truth.boxes).max(axis=1, initial=0) <= 2
-    return bool((rounded | (iou(scene.boxes, truth.boxes) >= _SAME_IOU)).all())
-
-
-def _check_frame(detected: Sequence[Scene], listed: Listed) -> None:
-    """Every box is taken for one class, as a detector's may have no labels."""
-    sample = Sample[Predicted]()
-    for scene, (_, truth) in zip(detected, listed, strict=True):
-        if len(scene.boxes) and sample.takes_next():
-            unlabelled = replace(truth, labels=0 * truth.labels)
-            best = Predicted.best(unlabelled, scene.boxes, 0 * scene.labels, scene.scores)
-            sample.items.append(best)
-    check_predicted_frame(sample.items)
+def _unlabelled(scene: Scene) -> Scene:
+    """Gives every box the same class, because a detector's boxes may have no labels."""
+    return replace(scene, labels=np.zeros_like(scene.labels))
 
 
 def _from_function(

@@ -1,13 +1,13 @@
 """What every format's reader is given, and what it gives."""
 
 import filecmp
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from sgg_jax.data.dataset import SceneRecord
+from sgg_jax.data.photo_files import walk_files
 from sgg_jax.data.photos import SUFFIXES, displayed_size
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
@@ -25,16 +25,11 @@ class Source:
     def __init__(self, *folders: Path) -> None:
         self._folder = folders[0]
         self._paths: dict[str, list[str]] = defaultdict(list)
-        visited = set()
         for folder in folders:
             if not folder.is_dir():
                 raise SggError(f"{folder}: no such folder")
-            for parent, children, names in os.walk(folder.resolve(), followlinks=True):
-                real = os.path.realpath(parent)
-                children[:] = [] if real in visited else sorted(children)
-                for name in [] if real in visited else names:
-                    self._paths[name].append(f"{parent}/{name}")
-                visited.add(real)
+        for parent, name in walk_files(*(folder.resolve() for folder in folders)):
+            self._paths[name].append(f"{parent}/{name}")
         self.has_photos = any(name.lower().endswith(SUFFIXES) for name in self._paths)
 
     def every(self, suffix: str) -> list[Path]:

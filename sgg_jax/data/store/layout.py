@@ -13,12 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from sgg_jax.data.dataset import Dataset
-from sgg_jax.data.scenes import (
-    FeatureSpec,
-    Scene,
-    offsets,
-    union_count,
-)
+from sgg_jax.data.scenes import FeatureSpec, Scene, offsets, union_count
 from sgg_jax.data.store.arrays import CHECKSUM, CHECKSUMS, checksum, read_whole, write_whole
 from sgg_jax.data.store.reading import DETECTIONS, EXTRACTOR, FORMAT, FORMAT_VERSION, PROGRESS
 

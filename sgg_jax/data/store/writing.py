@@ -20,14 +20,7 @@ from tqdm import tqdm
 from sgg_jax._internal.locks import exclusive
 from sgg_jax._internal.outputs import check_room, readable_size, replace_durably, writing_to
 from sgg_jax._internal.signals import deferred_signals
-from sgg_jax.data.scenes import (
-    Example,
-    Features,
-    Scene,
-    check_finite,
-    offsets,
-    union_count,
-)
+from sgg_jax.data.scenes import Example, Features, Scene, check_finite, offsets, union_count
 from sgg_jax.data.store.arrays import CHECKSUMS, checksum
 from sgg_jax.data.store.layout import Contents, create, plan_of, seal
 from sgg_jax.data.store.reading import DETECTIONS, FORMAT_VERSION, PROGRESS
