@@ -27,7 +27,7 @@ class _Names(msgspec.Struct):
 
 class Entry(NamedTuple):
     place: str
-    row: str | Mapping[str, Any]  # a line stays text until it is used, which takes less memory
+    row: str | Mapping[str, Any]  # a line is kept as text until it is used, to save memory
     name: Path  # its `file`, or else its `image_id`
     has_file: bool
 
@@ -37,9 +37,9 @@ class Entry(NamedTuple):
 
 
 class BoxFile:
-    """Gives each photo at most one entry, and each entry to at most one photo.
+    """Matches entries to photos, one to one. docs/photos.md has the rules.
 
-    `faults` describes the lines that name no photo at all.
+    `faults` has a message for each line that cannot be read or has no name.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class BoxFile:
         if not entries:
             raise SggError(self.faults[0] if self.faults else f"{self._name}: holds no entry")
 
-        self._found: dict[Path, Entry | str] = {}  # or why the photo has none
+        self._found: dict[Path, Entry | str] = {}  # a string says why the photo has no entry
         self._entry_folders = _tails({_parts(e.name.parent) for e in entries if e.has_file})
         self._photo_folders = _tails({s[:-1] for photo in photos for s in _spellings(photo)})
         # Only an entry and a photo of the same name can belong together.
@@ -77,7 +77,7 @@ class BoxFile:
         return found
 
     def _entries(self, rows: Iterable[tuple[str, Any]]) -> Iterator[Entry]:
-        """Checks only the names, so that other faults fail only the entry's own photo."""
+        """Yields the entries. Only names are checked here, so other faults fail just one photo."""
         for place, row in rows:
             try:
                 with located(place):
@@ -92,7 +92,7 @@ class BoxFile:
             yield Entry(place, row, Path(name), bool(names.file))
 
     def _match(self, photos: list[Path], entries: list[Entry]) -> None:
-        """Tries the surest ways of naming a photo first. What one settles, the next leave alone."""
+        """Applies the matching rules, strictest first. Each sees only what is still unmatched."""
 
         def settle(
             photo_keys: Callable[[Path], Iterable[Hashable]],
@@ -131,11 +131,11 @@ class BoxFile:
         settle(self._moved_photo, self._moved_entry, moved=True)
 
     def _exact(self, entry: Entry) -> list[Parts]:
-        """A `file` starts from the working folder, or from the folder of the boxes."""
+        """Returns the full paths of `file`, from the working folder and from the boxes file's."""
         return [_parts(full_path(base / entry.name)) for base in self._bases if entry.has_file]
 
-    # After a move, two paths share only their last folders, or none. An entry and a photo match if
-    # no other photo's folder shares more with the entry's, and no other entry's with the photo's.
+    # If the photos were moved, an entry's path and its photo's path share only their endings. They
+    # match if no other photo or entry shares a longer ending with either of them.
     def _moved_photo(self, photo: Path) -> list[Parts]:
         return [max((_shared(s, self._entry_folders) for s in _spellings(photo)), key=len)]
 
@@ -143,7 +143,7 @@ class BoxFile:
         return [_shared(_parts(entry.name), self._photo_folders)] if entry.has_file else []
 
     def _own_file(self, entry: Entry, photo: Path) -> Path | None:
-        """Returns another file that the entry names better: where it was, or near this photo."""
+        """Returns an existing file that fits the entry's path better than `photo`, or None."""
         whole, parts = full_path(photo), entry.name.parts
         endings = [
             parts[n:] for n in range(len(parts)) if parts[n:] != whole.parts[n - len(parts) :]
@@ -168,22 +168,22 @@ def _fields(row: object) -> Mapping[str, Any]:
 
 
 def _parts(path: Path) -> Parts:
-    """Some file systems store an accent apart from its letter."""
+    """Returns a path's parts in Unicode form NFC, as file systems differ in storing accents."""
     return tuple(unicodedata.normalize("NFC", part) for part in path.parts)
 
 
 def _first_word(path: Path) -> str:
-    """Returns the part of a name that is the same with and without its suffix."""
+    """Returns the file name up to its first dot, which is the same with or without a suffix."""
     return unicodedata.normalize("NFC", path.name).partition(".")[0]
 
 
 def _spellings(photo: Path) -> set[Parts]:
-    """Returns the photo's whole path, with and without links to folders resolved."""
+    """Returns the photo's absolute path, with and without links to folders resolved."""
     return {_parts(photo.absolute()), _parts(full_path(photo))}
 
 
 def _endings(photo: Path) -> set[Parts]:
-    """Returns each way that the photo's path ends, with and without its suffix."""
+    """Returns every ending of the photo's path, with and without its suffix."""
     return _tails(_spellings(photo) | _spellings(photo.parent / photo.stem))
 
 

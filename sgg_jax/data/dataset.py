@@ -1,4 +1,4 @@
-"""Dataset folders: one JSON line a scene, checked as it is read."""
+"""Reads and checks dataset folders, which have one JSON line per scene."""
 
 import logging
 import unicodedata
@@ -20,9 +20,9 @@ from sgg_jax.ops.boxes import Boxes, extent
 
 _log = logging.getLogger(__name__)
 SPLITS = ("train", "val", "test")
-UNFINISHED = ".unfinished"  # lies in a dataset while a conversion puts its files in place
+UNFINISHED = ".unfinished"  # a marker file that exists while `sgg convert` moves files in
 MAX_BOXES, MAX_RELATIONS = 300, 100_000
-_SLIP = 0.1  # of a box's side. Clipping so little leaves it a match for the box as given.
+_MOST_CLIPPED = 0.1  # of a box's side; so small that the clipped box still matches the original
 
 Coordinate = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 Box = tuple[Coordinate, Coordinate, Coordinate, Coordinate]
@@ -36,13 +36,14 @@ def check_limit(items: Sequence[Any], limit: int, kind: str) -> None:
 
 
 def _within_border(boxes: Boxes, width: float, height: float) -> Boxes:
-    """Clips edges just past the border. One far past it is kept: the object is partly outside."""
+    """Clips edges that are just past the border. Edges far past it are kept as they are."""
     clipped = boxes.clip(0, (width, height) * 2)
-    return np.where(np.abs(boxes - clipped) <= _SLIP * np.tile(extent(boxes), 2), clipped, boxes)
+    is_near = np.abs(boxes - clipped) <= _MOST_CLIPPED * np.tile(extent(boxes), 2)
+    return np.where(is_near, clipped, boxes)
 
 
 class ObjectsRecord(msgspec.Struct, gc=False):
-    """What a line of annotations and a line of predictions have in common."""
+    """The fields that a line of annotations and a line of predictions share."""
 
     image_id: ImageId
     boxes: list[Box]
@@ -63,7 +64,7 @@ class ObjectsRecord(msgspec.Struct, gc=False):
     def checked_arrays(
         self, vocabulary: Vocabulary, width: float, height: float
     ) -> tuple[Float[np.ndarray, "objects 4"], Int[np.ndarray, " objects"]]:
-        """For boxes that a model will read."""
+        """Returns the boxes and labels, after the checks and clipping that model input needs."""
         check_limit(self.boxes, MAX_BOXES, "boxes")
         if self.boxes and max(map(max, self.boxes)) < 1.5 and min(width, height) > 2:
             raise SggError("the boxes look normalised to [0, 1]; give them in pixels")
@@ -105,7 +106,7 @@ class SceneRecord(ObjectsRecord, gc=False, omit_defaults=True):
         relations = self.indexed(self.relations, vocabulary.predicate_index)
         if "\0" in (file := self.file or ""):
             raise SggError(f"{file!r} cannot be the name of a file")
-        # Such as a UUID given as a number.
+        # An id of over 64 bits, such as a UUID given as a number, is kept as text.
         too_long = isinstance(self.image_id, int) and not -(2**63) <= self.image_id < 2**64
         image_id = str(self.image_id) if too_long else self.image_id
         return Scene(image_id, self.width, self.height, boxes, labels, relations, file)
@@ -116,7 +117,7 @@ Parsed = TypeVar("Parsed")
 
 
 def read_records(path: Path, kind: type[Record]) -> Iterator[tuple[str, Record]]:
-    """Yields `FILE:LINE` and the record of each image. The ids 17 and "17" are one image."""
+    """Yields `FILE:LINE` and the record of each image. The ids 17 and "17" are the same."""
     seen: set[str] = set()
     for place, record in read_json_lines(path, kind):
         if str(record.image_id) in seen:
@@ -126,7 +127,7 @@ def read_records(path: Path, kind: type[Record]) -> Iterator[tuple[str, Record]]
 
 
 def read_scenes(path: Path, vocabulary: Vocabulary) -> Iterator[Scene]:
-    """Yields a file's scenes. Boxes in another frame are an error after the last one."""
+    """Yields a file's scenes. After the last, raises if the boxes seem to be in another frame."""
     sample = Sample[Scene]()
     for place, record in read_records(path, SceneRecord):
         with located(place):
@@ -139,7 +140,7 @@ def read_scenes(path: Path, vocabulary: Vocabulary) -> Iterator[Scene]:
 
 
 def parse_record(record: Mapping[str, Any], kind: type[Parsed]) -> Parsed:
-    """Reads a dictionary in a line's format, which may hold arrays and paths."""
+    """Checks a dictionary and converts it to `kind`. Its values may be arrays and paths."""
     fields = msgspec.to_builtins(dict(record), enc_hook=_plain)
     return converted(fields, kind, "not a scene")
 
@@ -162,7 +163,7 @@ def names_found(paths: Iterable[Path]) -> Vocabulary:
             plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
             if (first := spellings.setdefault(plain, name)) != name:
                 _log.warning(
-                    "%r and %r count as two classes; if not, spell them alike", first, name
+                    "%r and %r count as two classes; if they are one, spell them alike", first, name
                 )
                 break
     return found

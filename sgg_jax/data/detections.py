@@ -1,4 +1,4 @@
-"""A detector's boxes for a dataset's images, from a file with one image a line."""
+"""Reads a detector's boxes for a dataset's images, from a file with one image per line."""
 
 import logging
 from dataclasses import replace
@@ -17,12 +17,12 @@ from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
 
 _log = logging.getLogger(__name__)
-_OTHER_CLASSES = 1e-4  # each one's probability, as a share of the detected class's
+_OTHER_CLASSES = 1e-4  # each other class gets this share of the detected class's probability
 Confidence = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 class Detections(NamedTuple):
-    """A scene whose boxes, labels and scores are a detector's, and what else that gives."""
+    """A scene with a detector's boxes, labels and scores, and the detector's optional outputs."""
 
     scene: Scene
     logits: Float[np.ndarray, "objects classes"] | None = None
@@ -53,7 +53,7 @@ class DetectionsRecord(ObjectsRecord, gc=False):
 
 
 def with_supplied_logits(example: Example, vocabulary: Vocabulary) -> Example:
-    """A detection's class gets its score, and the background nearly all the rest."""
+    """Adds logits in which each box's class has its score, and the background nearly the rest."""
     scene, features = example
     scores = scene.scores.clip(1e-6, 1 - 1e-6)
     shares = np.repeat(_OTHER_CLASSES * scores[:, None], len(vocabulary.objects) + 1, axis=1)
@@ -63,7 +63,7 @@ def with_supplied_logits(example: Example, vocabulary: Vocabulary) -> Example:
 
 
 def read_detections(path: Path, dataset: Dataset) -> dict[str, list[Scene]]:
-    """Each split's scenes with the detector's boxes. Other images' lines are skipped."""
+    """Returns each split's scenes with the detector's boxes. Unknown images are skipped."""
     images: dict[str, Scene] = {}
     for scene in (scene for scenes in dataset.splits.values() for scene in scenes):
         if images.setdefault(str(scene.image_id), scene) is not scene:

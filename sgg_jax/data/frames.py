@@ -1,6 +1,7 @@
-"""Refuses a file whose boxes are not x1, y1, x2, y2 in the image's pixels, and names the cause.
+"""Checks that a file's boxes are x1, y1, x2, y2 in the image's pixels, or names the likely mistake.
 
-One box cannot show its frame, so these checks read an even sample of a file's images.
+A "frame" is a convention for boxes: the order of the four numbers, and their scale. One box is not
+enough to tell the frame, so the checks use a sample of the file's images.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +22,7 @@ Item = TypeVar("Item")
 _ADVICE = "give x1, y1, x2, y2 in the pixels of the annotated width and height"
 _SAMPLED_IMAGES, _BEST_BOXES = 256, 40
 _SAME_IOU = 0.9
-_CLEAR_CHANGE = 0.2  # of an IoU
+_CLEAR_CHANGE = 0.2  # in IoU
 
 
 class Sample(Generic[Item]):
@@ -32,7 +33,7 @@ class Sample(Generic[Item]):
         self._seen, self._stride = 0, 1
 
     def takes_next(self) -> bool:
-        """Counts an item, and tells whether to append it to `items`."""
+        """Counts the next item, and returns whether to append it to `items`."""
         if len(self.items) == _SAMPLED_IMAGES:
             self.items, self._stride = self.items[::2], 2 * self._stride
         self._seen += 1
@@ -40,7 +41,7 @@ class Sample(Generic[Item]):
 
 
 class Predicted(NamedTuple):
-    """An image's annotation, and the best of the boxes that a model found in it."""
+    """An image's annotation, and a model's highest-scoring boxes for it."""
 
     truth: Scene
     boxes: Boxes
@@ -59,7 +60,7 @@ class Predicted(NamedTuple):
 
 
 def check_annotated_frame(scenes: Sequence[Scene]) -> None:
-    """Judges by the images' borders. Stray boxes and objects partly out of view are allowed."""
+    """Raises if the image borders suggest another frame. Some boxes may pass the borders."""
     boxes, sizes = _joined([scene.boxes for scene in scenes], scenes)
     outside = _past_the_border(boxes, sizes)
     swapped = {"in the order y, x, or the width and height are swapped": sizes[:, ::-1]}
@@ -81,8 +82,8 @@ def check_annotated_frame(scenes: Sequence[Scene]) -> None:
 
 
 def check_predicted_frame(images: Sequence[Predicted]) -> None:
-    """Refuses boxes that match the annotations far better in another frame, or that cannot be
-    boxes of these images. A poor model's boxes match in no frame, and are allowed."""
+    """Raises if the boxes match the annotations far better in another frame, or cannot fit the
+    images at all. A poor model's boxes match in no frame, so they are allowed."""
     boxes, sizes = _joined([one.boxes for one in images], [one.truth for one in images])
     if not len(boxes):
         return
@@ -94,7 +95,7 @@ def check_predicted_frame(images: Sequence[Predicted]) -> None:
         return best
 
     as_given, fits = overlap_of(boxes), {}
-    # A model whose boxes are all off to one side is only poor, though a scaling would help it.
+    # Boxes that are all shifted come from a poor model, so another frame must beat a plain shift.
     shift = np.median((truth[true] - boxes[own]).reshape(-1, 2), axis=0) if len(own) else [0, 0]
     to_beat = overlap_of(boxes + np.tile(shift, 2)).sum()
     for cause, converted in _conversions(boxes, sizes):
@@ -130,7 +131,7 @@ def is_annotated_box(boxes: Float[np.ndarray, "*shape 4"], truth: Scene) -> Bool
 
 
 def check_given(images: Sequence[Predicted], labels_too: bool) -> None:
-    """Refuses boxes, or labels, that a task gives but that are not the annotated ones."""
+    """Raises if too many boxes, or with `labels_too` labels, differ from the annotated ones."""
     boxes = other_boxes = other_labels = 0
     for truth, own, labels in images:
         same = is_annotated_box(own[:, None], truth)
@@ -150,7 +151,7 @@ def check_given(images: Sequence[Predicted], labels_too: bool) -> None:
 
 
 def _many(count: int, total: int, share: float) -> bool:
-    """Whether `count` is more than a few beyond that share, or most of a small total."""
+    """Returns whether `count` is clearly more than `share` of `total`, or more than half of it."""
     return count > share * total + 3 or count > max(total / 2, 1)
 
 
@@ -160,16 +161,17 @@ def _joined(boxes: Sequence[Boxes], images: Sequence[Scene]) -> tuple[Boxes, Siz
 
 
 def _past_the_border(boxes: Boxes, frame: Sizes) -> int:
-    """Counts the boxes past the right or lower border, less those past the other two.
+    """Counts the boxes past the right or lower border, minus those past the left or upper one.
 
-    Objects that are partly out of view pass all four alike, and another frame only the first two.
+    Objects partly out of view pass all borders equally often. A wrong frame affects only the right
+    and lower ones.
     """
     before: Bool[np.ndarray, " boxes"] = (boxes[:, :2] < -0.02 * frame).any(axis=1)
     return max(int((boxes[:, 2:] > 1.02 * frame).any(axis=1).sum() - before.sum()), 0)
 
 
 def _resized_frames(sizes: Sizes) -> dict[str, Sizes]:
-    """The sizes that scene graph code and detectors commonly resize an image to."""
+    """Returns the sizes that detectors commonly resize the images to, by description."""
     short, long = sizes.min(axis=1, keepdims=True), sizes.max(axis=1, keepdims=True)
     scales = {f"{side:,} pixels on the longer side": side / long for side in (1024, 640, 592, 512)}
     for side, limit in ((600, 1000), (800, 1333)):
@@ -178,7 +180,7 @@ def _resized_frames(sizes: Sizes) -> dict[str, Sizes]:
 
 
 def _conversions(boxes: Boxes, sizes: Sizes) -> Iterator[tuple[str, Boxes]]:
-    """Yields each frame that the boxes could be in, with their corners in pixels if they are."""
+    """Yields each possible frame's name, and the boxes converted from that frame to pixels."""
     first, second, size = boxes[:, :2], boxes[:, 2:], np.tile(sizes, 2)
     yield "normalised to [0, 1]", boxes * size
     for layout, corners in {
@@ -191,7 +193,7 @@ def _conversions(boxes: Boxes, sizes: Sizes) -> Iterator[tuple[str, Boxes]]:
         yield f"{layout}, normalised to [0, 1]", corners * size
     for cause, frame in _resized_frames(sizes).items():
         yield cause, boxes * size / np.tile(frame, 2)
-    # Any other frame shows in how far the boxes reach.
+    # For any other resizing, estimate the scale from the largest coordinates.
     reach, scale = np.quantile(second, 0.99, axis=0), np.quantile(second / sizes, 0.99)
     if reach.min() > 2:
         yield "of images that were all resized to one size", boxes * size / np.tile(reach, 2)
@@ -201,8 +203,8 @@ def _conversions(boxes: Boxes, sizes: Sizes) -> Iterator[tuple[str, Boxes]]:
 def _of_one_class(
     images: Sequence[Predicted],
 ) -> tuple[Boxes, Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
-    """Returns all annotated boxes, and the rows of each predicted and annotated box that share
-    their image and their class."""
+    """Returns all annotated boxes, then the predicted and the annotated index of every pair of
+    boxes with the same image and class."""
     starts = [offsets([len(one.boxes) for one in images])]
     starts.append(offsets([len(one.truth.boxes) for one in images]))
     own, true = np.hstack([

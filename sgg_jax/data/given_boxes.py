@@ -1,4 +1,4 @@
-"""Boxes that a user gives for one image: their own, a dataset's, a detector's or a graph's."""
+"""Reads the boxes that a user gives for one image, such as a line of a dataset or a graph."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +15,7 @@ from sgg_jax.data.scenes import ImageId, Scene
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 
-DETECTOR_SCORES = "detector_scores"  # in an SGCls graph: the scores that its boxes were given
+DETECTOR_SCORES = "detector_scores"  # the key in an SGCls graph for its input boxes' scores
 
 
 class _Image(msgspec.Struct):
@@ -34,7 +34,7 @@ def blank_scene(image_id: ImageId, width: float, height: float, file: str) -> Sc
 
 
 def described_image(entry: Mapping[str, Any]) -> Scene:
-    """Returns the image that `entry` describes, without boxes. Its `file` can give its size."""
+    """Returns the image of `entry`, without boxes. A missing size is read from its `file`."""
     image = parse_record(entry, _Image)
     path = Path(image.file.replace("\\", "/")) if image.file else None
     if image.width and image.height:
@@ -51,9 +51,8 @@ def with_given_boxes(
 ) -> Scene:
     """Returns `image` with the boxes of `entry`, for a run of `task`.
 
-    `finds_labels` says that an SGDet run can do without a detector's labels.
-    A box with no label gets 0, and one with no score gets 1. Relations are never read, nor labels
-    where the task is to find them.
+    `finds_labels` is whether an SGDet run accepts boxes without labels. A missing label becomes 0,
+    and a missing score 1. Relations are never read, and SGCls does not read labels.
     """
     fields = {key: value for key, value in entry.items() if value is not None}
     count = len(parse_record(fields, _Boxes).boxes)

@@ -1,12 +1,12 @@
-"""Recognises a scene in another split or store, so that no model is scored on what it learned.
+"""Finds training scenes in other splits or stores, so that no model is scored on its training data.
 
-An id alone says nothing, since unrelated datasets reuse ids. Two scenes are the same if they have
+An id alone is not enough, since unrelated datasets reuse ids. Two scenes are the same if they have
 the same id and share two labelled boxes, or if they have the same boxes, labels and relations.
 Boxes are compared as shares of the image's size, classes by name, and both in any order. Scenes
 without a relation are never trained on or scored, and are left out.
 
-Equal annotations can also be a template that many photos share. So without the id they do not
-count where the training scenes often repeat them, or for a photo with only two boxes.
+Different photos can have equal annotations, for example when they come from a template. So the
+second rule is off if the training scenes often repeat annotations, and for photos with two boxes.
 """
 
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ from sgg_jax.data.scenes import ImageId, Scene, offsets
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
 
-_STEPS = 4096  # across an image
+_STEPS = 4096  # coordinates are rounded to this many steps across the image
 _MOST_REPEATED = 0.05
 Hashes = UInt64[np.ndarray, " rows"]
 
@@ -29,13 +29,13 @@ Hashes = UInt64[np.ndarray, " rows"]
 class _Hashed(NamedTuple):
     ids: list[ImageId]
     scenes: Hashes
-    telling: np.ndarray  # whether a scene's annotations are enough to know it by
-    boxes: Hashes  # each with its scene's id
+    telling: np.ndarray  # whether a scene's annotations alone identify it
+    boxes: Hashes  # each hashed together with its scene's id
     owners: np.ndarray  # each box's scene
 
 
 def scene_hashes(scenes: Iterable[Scene], vocabulary: Vocabulary) -> Hashes:
-    """Returns what `check_unseen` knows the scenes by. Runs keep these, so they must not change."""
+    """Returns the sorted hashes for `check_unseen`. Runs store them, so never change the hash."""
     hashed = _hashed(scenes, vocabulary)
     distinct = np.unique(hashed.scenes)
     are_templates = len(distinct) < (1 - _MOST_REPEATED) * len(hashed.scenes)
@@ -44,7 +44,7 @@ def scene_hashes(scenes: Iterable[Scene], vocabulary: Vocabulary) -> Hashes:
 
 
 def check_unseen(scenes: Iterable[Scene], vocabulary: Vocabulary, seen: Hashes, where: str) -> None:
-    """Raises if any scene is among those of `scene_hashes`, which are in `where`."""
+    """Raises if any scene is in `seen`, a result of `scene_hashes`. `where` describes `seen`."""
     if not len(seen):
         return
 

@@ -1,4 +1,4 @@
-"""Which ordered pairs of a scene a model is shown, and their targets."""
+"""Chooses the ordered pairs of a scene that a model sees, and their targets."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Pairs(NamedTuple):
 
 
 class Matched(NamedTuple):
-    """The pairs of boxes that stand for a scene's relations. A relation may have none or many."""
+    """The pairs of boxes that match a scene's relations. A relation may have none or many."""
 
     relation: Int[np.ndarray, " matches"]  # its row among the scene's relations
     pairs: Pairs
@@ -30,7 +30,7 @@ class Matched(NamedTuple):
 
 
 def candidate_pairs(scene: Scene) -> Pairs:
-    """Every ordered pair, with no targets: annotations never reach a prediction."""
+    """Returns every ordered pair with target 0, so that annotations cannot affect a prediction."""
     pairs = ordered_pairs(len(scene.boxes))
     return Pairs(pairs, np.zeros(len(pairs), np.int32))
 
@@ -42,13 +42,13 @@ def annotated_pairs(scene: Scene) -> Matched:
 
 
 def assigned_labels(truth: Scene, detected: Scene) -> Int[np.ndarray, " objects"]:
-    """A detection takes the label of the true box that it overlaps most, or else 0."""
+    """Returns for each detection the label of the true box that it overlaps most, or else 0."""
     overlap = iou(truth.boxes[:, None], detected.boxes)
     return np.where(overlap.max(axis=0) >= MATCH_IOU, truth.labels[overlap.argmax(axis=0)], 0)
 
 
 def assigned_pairs(truth: Scene, detected: Scene) -> Matched:
-    """A detection matches every true box of its assigned label that it overlaps enough."""
+    """Returns the pairs of detections that match each relation, by label and by IoU over 0.5."""
     overlap = iou(truth.boxes[:, None], detected.boxes)
     overlap *= (overlap > MATCH_IOU) & (truth.labels[:, None] == detected.labels)
     relation, subject = np.nonzero(overlap[truth.relations[:, 0]])
@@ -67,10 +67,10 @@ def sample_pairs(
     max_related: int,
     available: Bool[np.ndarray, " pairs"] | None = None,
 ) -> Pairs:
-    """Up to `max_related` matched pairs, filled up to `max_pairs` with unmatched ones.
+    """Draws up to `max_related` matched pairs, and adds unmatched ones up to `max_pairs` in all.
 
-    A relation with many matches draws a few, in proportion to their overlap. A pair with several
-    relations draws one uniformly, repeats included. Boxes labelled 0 are in no pair.
+    Of a relation's many matches, a few are drawn, weighted by overlap. Of a pair's several
+    relations, one is drawn uniformly, counting repeated rows. Boxes labelled 0 are in no pair.
     `available` limits the draw to some of the ordered pairs.
     """
     pairs, predicates = candidate_pairs(scene)
@@ -82,7 +82,7 @@ def sample_pairs(
         rows, matched = rows[available[rows]], matched.only(available[rows])
     drawn = np.arange(len(rows))
     if np.bincount(matched.relation).max(initial=0) > PAIRS_PER_RELATION:
-        # The earliest of exponential clocks are a weighted draw without replacement.
+        # Taking the smallest exponential samples gives a weighted draw without replacement.
         drawn = np.lexsort((random.exponential(1 / matched.overlap), matched.relation))
         place = np.arange(len(drawn)) - np.searchsorted(matched.relation, matched.relation)
         drawn = drawn[place < PAIRS_PER_RELATION]
@@ -101,7 +101,7 @@ def sample_pairs(
 def recall_shares(
     truth: Scene, matched: Matched, chosen: Pairs, objects: int, predicates: int
 ) -> Float[np.ndarray, "pairs predicates"]:
-    """What each triple adds to the scene's recall. A relation's matches share its part equally."""
+    """Returns what each triple adds to the scene's recall. A relation's matches share equally."""
     shares = np.zeros((objects * (objects - 1), predicates), np.float32)
     parts = 1 / (len(truth.relations) * np.bincount(matched.relation)[matched.relation])
     np.add.at(shares, (pair_rows(matched.pairs.boxes, objects), matched.pairs.predicates), parts)

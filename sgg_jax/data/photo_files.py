@@ -16,7 +16,7 @@ PICTURE_SUFFIX = ".graph.png"
 def find_photos(places: Iterable[str | Path]) -> tuple[list[Path], list[str]]:
     """Returns each photo once, and a message for each folder or name that cannot be used.
 
-    Photos of kinds that cannot be read are included, so that they fail by name.
+    Photos in unsupported formats are included, so that each later gets its own error.
     """
     found: dict[Path, Path] = {}
     faults: list[str] = []
@@ -37,7 +37,7 @@ def find_photos(places: Iterable[str | Path]) -> tuple[list[Path], list[str]]:
 
 
 def full_path(path: Path) -> Path:
-    """Returns one spelling for a path. A link to a file keeps its own name."""
+    """Returns the absolute path. Links to folders are resolved, but a link to a file is not."""
     return Path(os.path.realpath(path.parent), path.name)
 
 

@@ -1,4 +1,4 @@
-"""Reading photos as they are displayed: upright, and in RGB."""
+"""Reads photos as they are displayed: upright, and in RGB."""
 
 import io
 import re
@@ -39,7 +39,7 @@ def _opened(file: PhotoFile) -> Iterator[Image.Image]:
         if isinstance(file, Path) and file.suffix.lower() in UNREAD_SUFFIXES:
             raise SggError(f"{file.suffix} files cannot be read; export the photo as JPEG or PNG")
         try:
-            # Given a name, Pillow maps a TIFF into memory, and scrambles one that lies sideways.
+            # Given a name, Pillow maps a TIFF into memory, and scrambles it if it is rotated.
             source = file.open("rb") if isinstance(file, Path) else io.BytesIO(file)
             with source, Image.open(source, formats=_formats(source)) as image:
                 yield image
@@ -65,15 +65,15 @@ def _formats(source: IO[bytes]) -> tuple[str, ...]:
 
 
 def displayed_size(file: PhotoFile) -> tuple[int, int]:
-    """Width and height, from the header alone."""
+    """Returns the width and height as displayed. Only the header is read."""
     with _opened(file) as image:
         sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        # Pillow has turned a TIFF's size already.
+        # For a TIFF, Pillow has already swapped the width and height.
         return image.size[::-1] if sideways and image.format != "TIFF" else image.size
 
 
 def read_photo(file: PhotoFile) -> Image.Image:
-    """Returns the photo upright and in RGB. What is transparent becomes white."""
+    """Returns the photo upright and in RGB. Transparent pixels become white."""
     with _opened(file) as opened:
         image = in_eight_bits(opened, lambda: _opened(file))
         if image.has_transparency_data:
@@ -83,7 +83,7 @@ def read_photo(file: PhotoFile) -> Image.Image:
 
 
 def check_size(stated: tuple[float, float], found: tuple[float, float]) -> None:
-    """A photo may be a scaled copy of the one that was annotated, but no other shape."""
+    """Raises if the two sizes differ in aspect ratio. A scaled copy of a photo is allowed."""
     (width, height), (photo_width, photo_height) = stated, found
     mismatch = abs(width * photo_height / (height * photo_width) - 1)
     if mismatch > _ASPECT_TOLERANCE + 1 / min(found):

@@ -1,4 +1,4 @@
-"""Turns pixels of any depth into 8 bits, where Pillow would clip them or cut them off."""
+"""Scales pixels of any depth to 8 bits. Pillow alone would clip them or drop their low bits."""
 
 import re
 import sys
@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from sgg_jax.errors import SggError
 
-_WHITES = 1, 2**8, 2**10, 2**12, 2**14, 2**16  # of floats, and of cameras' usual depths
+_WHITES = 1, 2**8, 2**10, 2**12, 2**14, 2**16  # white in floats, and at cameras' usual depths
 _NO_DATA = 1e30  # some programs mark a missing pixel with the largest float
 _WIDE_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")  # Pillow's names for 16 bits a channel
 
@@ -33,7 +33,7 @@ def in_eight_bits(
     signed = tags.get(ExifTags.Base.SampleFormat) == (2,)
     if upright.mode[0] in "IF" or (upright.mode == "L" and signed):
         values = np.asarray(upright)
-        # Pillow takes every 8-bit number for unsigned, and every 32-bit one for signed.
+        # Pillow reads every 8-bit number as unsigned, and every 32-bit one as signed.
         if upright.mode in ("L", "I"):
             values = values.view(f"{'i' if signed else 'u'}{values.itemsize}")
         grey = _scaled(values)
@@ -43,7 +43,7 @@ def in_eight_bits(
             grey[values == upright.info["transparency"]] = 255
         return Image.fromarray(grey)
 
-    # Of 16-bit colour, Pillow keeps the high bytes, which are nearly 0 in a photo of fewer bits.
+    # Pillow keeps only the high byte of 16-bit colour, which is nearly 0 in a 10- or 12-bit photo.
     wide = bool(tiles and _WIDE_COLOUR.search(str(tiles[0].args)))
     dark = wide and np.asarray(upright)[..., :3].max() < _WHITES[-2] >> 8
     in_planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2
@@ -75,8 +75,8 @@ def _other_byte_order(name: str) -> str:
 def _scaled(values: Real[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape"]:
     """Maps values to 0-255. NaN becomes black.
 
-    A file does not say which value is white, so that is the usual one just above the largest
-    value. Where none fits, or values are negative, their own range is used.
+    A file does not say which value is white, so white is the first of `_WHITES` at or above the
+    largest value. If none is close, or some values are negative, white is the largest value.
     """
     values = values.astype(np.float32)
     known = np.abs(values) < _NO_DATA

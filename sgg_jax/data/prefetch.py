@@ -1,4 +1,4 @@
-"""Prepares batches in the background, a bounded number ahead."""
+"""Runs work in background threads, a limited number of jobs ahead."""
 
 import os
 from collections import deque
@@ -8,13 +8,13 @@ from typing import TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-_REACH = 16  # how far a group spreads, in groups; this bounds the results that wait their turn
+_REACH = 16  # a group spans at most this many times its size, which limits the waiting results
 
 
 def prefetched(
     work: Callable[[Job], Result], jobs: Iterable[Job], threads: int = 1
 ) -> Generator[Result, None, None]:
-    """Yields `work(job)` for each job, in order, from at least that many threads."""
+    """Yields `work(job)` for each job, in order. Uses at least `threads` threads."""
     workers = max(threads, min(6, (os.cpu_count() or 1) // 2))
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(workers, thread_name_prefix="prefetch") as pool:

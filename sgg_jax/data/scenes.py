@@ -15,7 +15,7 @@ from sgg_jax.errors import SggError
 
 ImageId = int | str
 Count = TypeVar("Count", int, np.ndarray)
-# In place of an extractor's name: a user's own features, with their unions or with layout's.
+# Extractor names for a user's own features. With the second, the unions are layout features.
 USERS_UNIONS, USERS_BOXES = "user", "user and layout"
 _UNSCALED = np.ones(4, np.float32)
 
@@ -31,19 +31,19 @@ class Scene:
     labels: Int[np.ndarray, " objects"]
     relations: Int[np.ndarray, "relations 3"]  # subject's box, predicate, object's box
     file: str = ""
-    # A detector's confidence in each label, where the boxes are supplied detections.
+    # A detector's confidence in each label. Empty if there is none.
     scores: Float[np.ndarray, " objects"] = field(default_factory=lambda: np.empty(0, np.float32))
 
 
 def detected_scene(image: Scene, boxes: Float[np.ndarray, "objects 4"]) -> Scene:
-    """The same image with a detector's boxes, and nothing of its annotations."""
+    """Returns the same image with a detector's boxes, and without its annotations."""
     labels, relations = np.zeros(len(boxes), np.int32), np.empty((0, 3), np.int32)
     return replace(image, boxes=boxes, labels=labels, relations=relations)
 
 
 def network_size(scene: Scene) -> tuple[int, int]:
-    """The width and height at which networks see a photo, rounded as in the reference: 600 on
-    its shorter side, unless the longer would pass 1,000."""
+    """Returns the width and height that a photo is resized to, rounded as in the reference. The
+    shorter side is 600, unless the longer side would then be over 1,000."""
     short, long = sorted((scene.width, scene.height))
     shorter = 600 if long / short * 600 <= 1000 else max(round(1000 * short / long), 1)
     longer = min(int(shorter * long / short), 1024)
@@ -51,38 +51,38 @@ def network_size(scene: Scene) -> tuple[int, int]:
 
 
 def network_scale(scene: Scene) -> Float[np.ndarray, "4"]:
-    """What takes a box to those pixels."""
+    """Returns the factors that scale a box to the pixels of `network_size`."""
     return np.tile(np.divide(network_size(scene), (scene.width, scene.height)), 2).astype("float32")
 
 
 def offsets(counts: Sequence[int] | Int[np.ndarray, " runs"]) -> Int[np.ndarray, " runs+1"]:
-    """Where each of several consecutive runs starts, and where the last one ends."""
+    """Returns 0 and then the cumulative sums: where each run of rows starts, and the total."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def scene_seed(image_id: ImageId) -> int:
-    """What makes one scene's random draws differ from another's."""
+    """Returns a random seed that depends only on the image's id."""
     return zlib.crc32(str(image_id).encode())
 
 
 class Features(NamedTuple):
-    """What an extractor saw in a scene, or in several scenes one after another."""
+    """The features of a scene, or of several scenes concatenated."""
 
     roi: Float[np.ndarray, "objects roi_dim"]
     union: Float[np.ndarray, "unions union_dim"]  # in the order of `union_pairs`
     detector_logits: Float[np.ndarray, "objects classes"] | None = None
-    # Present where the boxes are detections: each one's regression for every class, or one for all.
+    # Only for detections: each one's regressed box for every class, or one box for all classes.
     boxes_per_class: Float[np.ndarray, "objects #classes 4"] | None = None
-    # Present where `union` is only a sample: its rows' places in `union_pairs`, in rising order.
+    # Only if `union` is a sample: the index of each of its rows in `union_pairs`, in rising order.
     union_rows: Int[np.ndarray, " unions"] | None = None
 
 
 def check_finite(
     kind: str, rows: Float[np.ndarray, "rows ..."], counts: Iterable[int], scenes: Iterable[Scene]
 ) -> None:
-    """`rows` has `counts` rows for each of `scenes` in turn."""
+    """Raises if a value is not finite, and names its scene. Scene i has `counts[i]` rows."""
     if rows.dtype == np.float16:
-        # NumPy is slow in half precision. These are the bits of infinity, and NaN's are above.
+        # NumPy is slow in half precision, so compare with the bits of ±infinity. NaN's are larger.
         signed, unsigned = (rows.view(bits).max(initial=0) for bits in (np.int16, np.uint16))
         if signed < 0x7C00 and unsigned < 0xFC00:
             return
@@ -97,7 +97,7 @@ def check_finite(
 
 
 class FeatureSpec(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What made a set of features. A model reads only features of the kind it trained on."""
+    """Describes a kind of features. A model reads only the kind that it was trained on."""
 
     extractor: str
     version: int
@@ -105,7 +105,7 @@ class FeatureSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     union_dim: int
     directed: bool  # whether the union of (i, j) differs from that of (j, i)
     detector_logits: bool  # for the annotated boxes; detections always have them
-    weights: str = ""  # a digest of the network's, where the features come from photos
+    weights: str = ""  # a hash of the network's weights; empty if no network is used
 
     @property
     def is_users_own(self) -> bool:
@@ -119,7 +119,7 @@ class FeatureSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.extractor} features" + f" of weights {self.weights}" * bool(self.weights)
 
     def scale(self, scene: Scene) -> Float[np.ndarray, "4"]:
-        """As in the reference, a model on photos reads boxes in the resized photo's pixels."""
+        """Returns the factors that scale boxes for a model: to the resized photo, or else ones."""
         return network_scale(scene) if self.weights else _UNSCALED
 
 
@@ -145,20 +145,20 @@ class Examples(Protocol):
 
 @lru_cache(maxsize=256)
 def ordered_pairs(objects: int) -> Int[np.ndarray, "pairs 2"]:
-    """Every (subject, object) of two different boxes, by subject and then by object."""
+    """Returns every (subject, object) of two different boxes, sorted by subject, then object."""
     pairs = np.argwhere(~np.eye(objects, dtype=bool)).astype(np.int32)
     pairs.flags.writeable = False
     return pairs
 
 
 def pair_rows(pairs: Int[np.ndarray, "pairs 2"], objects: int) -> Int[np.ndarray, " pairs"]:
-    """Where each pair stands in `ordered_pairs`."""
+    """Returns each pair's index in `ordered_pairs`."""
     first, second = pairs.T
     return first * (objects - 1) + second - (second > first)
 
 
 def union_pairs(objects: int, directed: bool) -> Int[np.ndarray, "unions 2"]:
-    """The pairs that have a union feature of their own."""
+    """Returns the pairs that have their own union feature. If undirected, subject < object."""
     pairs = ordered_pairs(objects)
     return pairs if directed else pairs[pairs[:, 0] < pairs[:, 1]]
 
@@ -170,7 +170,7 @@ def union_count(objects: Count, directed: bool) -> Count:
 def union_rows(
     pairs: Int[np.ndarray, "pairs 2"], objects: int, directed: bool
 ) -> Int[np.ndarray, " pairs"]:
-    """Where each pair's feature stands in `union_pairs`."""
+    """Returns the index of each pair's feature in `union_pairs`."""
     if directed:
         return pair_rows(pairs, objects)
     low, high = np.minimum(*pairs.T), np.maximum(*pairs.T)

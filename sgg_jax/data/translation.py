@@ -1,4 +1,4 @@
-"""Shows a store to a model that numbers the classes differently. Classes are matched by name."""
+"""Renumbers a store's classes for a model with another vocabulary. Classes are matched by name."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ _IMPOSSIBLE = -1e4  # a logit
 
 
 class Renumbering:
-    """From one vocabulary's indices to another's. A name that the other lacks becomes 0."""
+    """Maps the indices of `source` to those of `target`. A name that `target` lacks becomes 0."""
 
     def __init__(self, source: Vocabulary, target: Vocabulary) -> None:
         self.labels = target.object_index.renumbering(source.objects)
@@ -29,7 +29,7 @@ class Renumbering:
 
 
 def renumbered_features(features: Features, columns: Int[np.ndarray, " classes"]) -> Features:
-    """`columns` has each new class's old index, and 0 for one that the detector lacks."""
+    """Reorders the class axes. `columns` has each new class's old index, or 0 if it had none."""
     if features.detector_logits is not None:
         logits = features.detector_logits[:, columns]
         logits[:, 1:][:, columns[1:] == 0] = _IMPOSSIBLE

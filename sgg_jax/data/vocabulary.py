@@ -43,7 +43,7 @@ class ClassIndex(dict[str, int]):
         return self.setdefault(name, len(self) + 1)
 
     def renumbering(self, names: Sequence[str]) -> Int[np.ndarray, " classes"]:
-        """For each index of `names`, the index here; 0 for the background and unknown names."""
+        """Returns 0 for the background, then the index of each name. An unknown name gets 0."""
         return np.array([0, *(self.get(_canonical(name), 0) for name in names)], np.int32)
 
 
@@ -64,7 +64,7 @@ class Vocabulary:
         return ClassIndex("predicate", self.predicates)
 
     def extended(self, objects: Iterable[str], predicates: Iterable[str]) -> "Vocabulary":
-        """Adds the names that are new, in alphabetical order, so that no index changes."""
+        """Returns a copy with any new names appended in alphabetical order. No index changes."""
         new_objects = set(map(_canonical, objects)).difference(self.object_index)
         new_predicates = set(map(_canonical, predicates)).difference(self.predicate_index)
         return Vocabulary(
@@ -72,7 +72,7 @@ class Vocabulary:
         )
 
     def changes_in(self, other: "Vocabulary") -> Iterator[str]:
-        """The first difference in each list."""
+        """Yields a message about the first difference in each of the two lists."""
         for kind in ("objects", "predicates"):
             names = itertools.zip_longest(getattr(self, kind), getattr(other, kind))
             for index, (old, new) in enumerate(names):

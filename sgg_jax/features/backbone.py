@@ -35,7 +35,7 @@ class _Block(nn.Module):
 
 
 def _repeated(stacked: Any, x: Maps, inside: Inside) -> Maps:
-    """A stage's later blocks, which are alike."""
+    """Applies a stage's blocks after the first. They have equal shapes, so a scan runs them."""
 
     def block(x: Maps, params: Any) -> tuple[Any, None]:
         return _Block(parent=None).apply({"params": params}, x, inside, inside), None
@@ -44,7 +44,7 @@ def _repeated(stacked: Any, x: Maps, inside: Inside) -> Maps:
 
 
 class ResNet(nn.Module):
-    """Gives the four stages' outputs."""
+    """Returns the four stages' outputs."""
 
     mean: tuple[float, ...]  # of each of R, G and B, from 0 to 255
     deviation: tuple[float, ...]
@@ -64,7 +64,7 @@ class ResNet(nn.Module):
 
 
 class Fpn(nn.Module):
-    """Gives P2 to P5, with zeros outside the photo's cells."""
+    """Returns P2 to P5, with zeros outside the photo's cells."""
 
     @nn.compact
     def __call__(self, stages: list[Maps], canvas: Canvas) -> list[Maps]:

@@ -1,4 +1,4 @@
-"""Puts a photo on one of a few canvases, so that a network is compiled only a few times."""
+"""Pads a photo to one of a few canvas sizes, so that a network is compiled only a few times."""
 
 from typing import NamedTuple
 
@@ -7,20 +7,20 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, UInt8
 from PIL import Image
 
-_SIDES = 608, 800, 928, 1024  # square, 4:3, 3:2 and the longest; the shorter side is the first
+_SIDES = 608, 800, 928, 1024  # for 1:1, 4:3, 3:2 and longer; the shorter side is always 608
 MOST_PIXELS = _SIDES[0] * _SIDES[-1]
 _STRIDE = 32
 
 
 class Canvas(NamedTuple):
-    """The reference pads a photo to a multiple of 32. Beyond that, every layer here reads
-    zeros, as it would past the edge, so no result depends on the canvas."""
+    """A padded photo. The reference pads only to a multiple of 32. Every layer here masks the
+    extra padding with zeros, so no result depends on the size of the canvas."""
 
     pixels: UInt8[Array, "rows columns 3"]
     size: Int[Array, "2"]  # the photo's width and height
 
     def cells(self, stride: int) -> Int[Array, "2"]:
-        """The columns and rows of the reference's map at this stride."""
+        """Returns the number of columns and rows in the reference's map at this stride."""
         return -(-(-(-self.size // _STRIDE) * _STRIDE) // stride)
 
     def inside(self, stride: int) -> Bool[Array, "rows columns"]:

@@ -1,7 +1,7 @@
 """Layers for inference on arrays with their channels first and any batch axis last.
 
 Each takes its widths from its weights. On a CPU, convolutions are written as matrix products:
-XLA's own ignore bfloat16 there, and its grouped ones are eight times slower.
+XLA's CPU convolutions ignore bfloat16, and its grouped ones are eight times slower.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ Kernel = Float[Array, "outputs inputs_per_group size size"]
 
 
 class Conv(nn.Module):
-    """Pads by half its kernel. The kernel's type is the precision of the products."""
+    """A convolution, padded by half its kernel size. The kernel's dtype sets the precision."""
 
     stride: int = 1
 
@@ -44,7 +44,7 @@ class FrozenNorm(nn.Module):
 
 
 def max_pool(x: Maps) -> Maps:
-    """3 × 3, with stride 2."""
+    """Applies 3 × 3 max pooling with stride 2."""
     rows = _taps(x, axis=1, size=3, stride=2, fill=-jnp.inf)
     columns = _taps(jnp.maximum(jnp.maximum(*rows[:2]), rows[2]), 2, 3, 2, -jnp.inf)
     return jnp.maximum(jnp.maximum(*columns[:2]), columns[2])
@@ -52,7 +52,7 @@ def max_pool(x: Maps) -> Maps:
 
 def looped_on_cpu(loop: Callable[..., Array], start: Array) -> Array:
     """Runs `loop(start, unroll=...)`. On a CPU, a real loop compiles sooner, and keeps XLA from
-    fusing its work into slow scalar code. A GPU would wait for the host at every turn."""
+    fusing its work into slow scalar code. A GPU unrolls it, to avoid waiting for the host."""
     rolled, unrolled = (partial(loop, unroll=unroll) for unroll in (False, True))
     return jax.lax.platform_dependent(start, cpu=rolled, default=unrolled)
 
@@ -62,7 +62,7 @@ def _per_channel(values: Float[Array, " channels"], like: Maps) -> Array:
 
 
 def _taps(x: Array, axis: int, size: int, stride: int = 1, fill: float = 0) -> list[Array]:
-    """What each of a kernel's places along one axis reads."""
+    """Returns, for each kernel position along `axis`, the slice of `x` that it reads."""
     margins = [(size // 2,) * 2 if index == axis else (0, 0) for index in range(x.ndim)]
     padded = jnp.pad(x, margins, constant_values=fill)
     return [
@@ -100,7 +100,7 @@ def _by_products(x: Maps, kernel: Kernel, stride: int) -> Maps:
         y = multiplied(kernel.transpose(0, 1, 3, 4, 2), taps)
         return y.reshape(outputs, *taps[0].shape[2:])
     # The kernel's rows are stacked before the product and its columns are added up after it,
-    # which moves a third of the bytes that stacking both would.
+    # which moves a third as many bytes as stacking both.
     y = multiplied(kernel.transpose(0, 4, 1, 3, 2), taps).reshape(groups, size, -1, *x.shape[1:])
     shifted = [_taps(y[:, column], 3, size)[column] for column in range(size)]
     return sum(shifted[1:], shifted[0]).reshape(outputs, *x.shape[1:])

@@ -1,4 +1,4 @@
-"""Applies an extractor to a dataset, giving a store."""
+"""Computes a dataset's features, and writes them to a store."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ from sgg_jax.features import layout
 from sgg_jax.features.extractors import Detector, Extractor, ImageFeatures
 from sgg_jax.formats.named import dataset_of, lasting_name, photos_of
 
-_SAMPLE_BYTES = 512 << 10  # of unions an image: 64 at the papers' width
+_SAMPLE_BYTES = 512 << 10  # of union features per image, which is 64 unions at the papers' width
 Supplied = Mapping[str, Sequence[Scene]]
 
 
@@ -42,9 +42,21 @@ def extract_store(
     vocabulary: str | Path | None = None,
     precision: Precision | None = None,
 ) -> Path:
-    """Writes the store, or goes on with an unfinished one, and returns its file.
+    """Writes a feature store, or resumes an unfinished one, and returns its file.
 
-    For SGDet, give a file of `detections` or a `detector`. docs/features.md has each option.
+    Args:
+        dataset: A dataset folder, or `tfds:NAME`.
+        extractor: `resnet50`, `resnet18`, `timm/NAME`, a ResNet's .safetensors, a detector's .pth,
+            a run folder, or `layout`, which needs no photos.
+        out: The store's file.
+        overwrite: Whether to replace an existing store.
+        detections: For SGDet, a file with any detector's boxes.
+        detector: For SGDet without such a file: `own` (the extractor's Faster R-CNN) or `owlvit`.
+        max_detections: How many boxes `detector` keeps per image. The default is 80.
+        training_pairs: How many unions of detections to store per image. The default is 512 KB.
+        only_detections: Whether to leave out the features of the annotated boxes.
+        vocabulary: A file with the class names of a .pth, such as VG-SGG-dicts.json.
+        precision: The network's precision. The default is `bfloat16`, or that of a run folder.
     """
     is_layout, detects = extractor == "layout", detections is not None or detector is not None
     for option, ignored, reason in (
@@ -106,7 +118,7 @@ def _room(
 
 
 def _check_photos(dataset: Dataset, photos: Photos) -> None:
-    """A missing photo should stop the work at its start, and not hours into it."""
+    """Checks every photo's header, so that a bad photo fails at the start and not hours later."""
     scenes = [scene for split in dataset.splits.values() for scene in split]
     for scene in tqdm(scenes, "check photos", unit="photo", leave=False, disable=None):
         check_photo(photos, scene)
@@ -153,7 +165,7 @@ def _from_photos(
 def _stored_unions(
     truth: Scene, most: int, directed: bool, detected: Scene
 ) -> Int[np.ndarray, " unions"] | None:
-    """All of them where they fit, and otherwise a sample of those that training would draw."""
+    """Returns which unions to store: None if all fit, or else a sample drawn as in training."""
     count = len(detected.boxes)
     if union_count(count, directed) <= most:
         return None

@@ -1,4 +1,4 @@
-"""An extractor as its callers see it: from a scene and its photo to features."""
+"""Computes features and detections from a scene and its photo, with any network or with layout."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ def _every(_: Scene) -> None:
 
 
 class Extractor:
-    """A network, or layout where there is none, with classes numbered as in `vocabulary`."""
+    """Uses `network`, or layout features if it is None. Classes are numbered by `vocabulary`."""
 
     def __init__(self, network: "PhotoNetwork | None", vocabulary: Vocabulary) -> None:
         self.network, self.vocabulary = network, vocabulary
@@ -49,7 +49,7 @@ class Extractor:
 
     @property
     def threads(self) -> int:
-        """Enough to decode the next photos while every device works."""
+        """The number of threads needed to decode the next photos while every device works."""
         return max(4, self.network.photos_a_call) * len(self.network.lanes) if self.network else 2
 
     def map_images(
@@ -102,7 +102,7 @@ def _uses_rpn(detector: Detector | None) -> bool:
 
 
 class ImageFeatures:
-    """One photo, which goes through the backbone once however many boxes are asked about."""
+    """Computes features for any boxes in one photo. The backbone runs only once."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class ImageFeatures:
         return renumbered_features(self._as_computed(scene, sampler), self._extractor.to_own)
 
     def _as_computed(self, scene: Scene, sampler: Sampler) -> Features:
-        """With the detector's own numbering of the classes."""
+        """Returns the features, with classes still in the detector's own numbering."""
         rows = sampler(scene)
         if self._network is None:
             size = np.array([scene.width, scene.height], np.float32)
@@ -143,12 +143,12 @@ class ImageFeatures:
         return Features(roi, self.unions(scene, rows), logits, union_rows=rows)
 
     def supplied(self, scene: Scene, sampler: Sampler = _every) -> Example:
-        """For detections that have a label and a score each."""
+        """Returns the example for detections that each have a label and a score, but no logits."""
         features = self.features(scene, sampler)
         return with_supplied_logits(Example(scene, features), self._extractor.vocabulary)
 
     def given(self, scene: Scene, as_detections: bool) -> Example:
-        """For a user's own boxes. Detections with no labels get the detector's logits."""
+        """Returns the example for a user's boxes. Unlabelled ones get the detector's logits."""
         if as_detections and scene.labels.all():
             return self.supplied(scene)
         per_class = scene.boxes[:, None] if as_detections else None

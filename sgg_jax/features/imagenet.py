@@ -29,7 +29,7 @@ _UNION_STAGE = 2
 
 
 def _stage_means(_: Params, stages: list[Maps], boxes: Array, which: tuple[int, ...]) -> Array:
-    """Each stage's mean over the box, scaled to a root mean square of one."""
+    """Returns each stage's mean over each box, scaled to a root mean square of one."""
     means = [box_means(stages[stage], STRIDES[stage], boxes).T for stage in which]
     return jnp.hstack(
         [x * jax.lax.rsqrt((x**2).mean(axis=1, keepdims=True) + 1e-12) for x in means]
@@ -37,7 +37,7 @@ def _stage_means(_: Params, stages: list[Maps], boxes: Array, which: tuple[int, 
 
 
 class ImageNetNetwork(PhotoNetwork):
-    """A classifier's backbone. Its means over a box say nothing of place, so layout is appended."""
+    """A classifier's backbone. A mean over a box has no position, so layout features are added."""
 
     _look = staticmethod(
         jax.jit(

@@ -1,7 +1,7 @@
 """Features from box geometry alone, for datasets without photos.
 
 The visual branch of a model is linear in the union feature, so each measurement comes with soft
-bins of its range, which let that branch give any response to it.
+bins over its range. With them, that branch can learn a nonlinear function of the measurement.
 """
 
 import itertools
@@ -27,7 +27,7 @@ class Flip(NamedTuple):
 
     @classmethod
     def of(cls, measurements: int, negated: dict[int, int]) -> "Flip":
-        """`negated` has, for each measurement that changes, the one whose negative it becomes."""
+        """Builds a flip in which measurement i becomes minus measurement `negated[i]`."""
         source = np.array([negated.get(index, index) for index in range(measurements)])
         changes = np.isin(np.arange(measurements), list(negated))
         block = np.arange(1 + len(_BIN_CENTRES))[:, None]  # the value, and then each bin
@@ -35,7 +35,7 @@ class Flip(NamedTuple):
         return cls(columns.ravel(), np.where(changes & (block == 0), -1, 1).ravel())
 
     def apply(self, features: Any) -> Any:
-        """To the last columns, which is where other extractors put layout features."""
+        """Flips the last columns, which is where every extractor puts its layout features."""
         others = features.shape[1] - len(self.columns)
         signs = np.r_[np.ones(others), self.signs].astype(features.dtype)
         return features[:, np.r_[:others, others + self.columns]] * signs
@@ -55,7 +55,7 @@ def extract(scenes: Sequence[Scene]) -> Features:
 
 
 def extract_each(scenes: Sequence[Scene]) -> Iterator[Features]:
-    """Works on many small scenes at once, which is far quicker than on each alone."""
+    """Yields each scene's features. For speed, many small scenes are computed together."""
     counts = np.array([len(scene.boxes) for scene in scenes], np.int64)
     _, firsts = np.unique(offsets(counts**2)[:-1] // _PAIRS_PER_CHUNK, return_index=True)
     for first, end in itertools.pairwise([*firsts, len(scenes)]):
@@ -84,7 +84,7 @@ def _centre(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, "boxes 2"]
 def _box_measurements(
     boxes: Float[np.ndarray, "objects 4"], sizes: Float[np.ndarray, "*objects 2"]
 ) -> Float[np.ndarray, "objects 10"]:
-    """Corners, centre, sides, area and aspect ratio, relative to the image."""
+    """Returns corners, centre, sides, area and aspect ratio, relative to the image."""
     extent = geometry.extent(boxes)
     log_sides = np.log(extent / sizes)
     return np.column_stack([
@@ -99,7 +99,7 @@ def _box_measurements(
 def _pair_measurements(
     subjects: Float[np.ndarray, "pairs 4"], objects: Float[np.ndarray, "pairs 4"]
 ) -> Float[np.ndarray, "pairs 20"]:
-    """Where the subject lies relative to the object, whatever their place in the image."""
+    """Returns the subject's position and size relative to the object, not to the image."""
     subject_extent, object_extent = geometry.extent(subjects), geometry.extent(objects)
     shared = geometry.intersection(subjects, objects)
     shared_extent = geometry.extent(shared)  # negative across a gap

@@ -1,4 +1,4 @@
-"""Finds the photo network that a name or a path stands for."""
+"""Loads a photo network from a name, a file, a store or a run."""
 
 import logging
 from pathlib import Path
@@ -37,7 +37,7 @@ def network_for(weights: Weights, devices: Devices | None = None) -> PhotoNetwor
 
 
 def checked_network(weights: Weights, devices: Devices | None = None) -> PhotoNetwork:
-    """For weights from outside, whose shapes are tried before any work is done."""
+    """Builds the network and checks that its weights' shapes fit. Use it for a user's weights."""
     try:
         network = network_for(weights, devices)
         blank = on_canvas(Image.new("RGB", (1, 1)), (800, 600))
@@ -67,8 +67,7 @@ def load_network(
     precision: Precision | None = None,
     devices: Devices | None = None,
 ) -> PhotoNetwork:
-    """A timm ResNet, a detector's checkpoint with the `vocabulary` that names its classes, or a
-    run's own extractor."""
+    """Loads a timm ResNet, a run's extractor, or a detector's checkpoint with its `vocabulary`."""
     path = Path(name).expanduser()
     is_checkpoint = path.suffix in (".pth", ".pt")
     if is_checkpoint and vocabulary is None:

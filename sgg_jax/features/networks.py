@@ -1,4 +1,4 @@
-"""What the networks that read photos share. A photo goes through once, on the next device."""
+"""The base class of the networks that read photos. Devices take the photos in turn."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,13 +19,13 @@ from sgg_jax.features.weights import Weights
 from sgg_jax.models.importing.conversion import Tensors
 from sgg_jax.ops.boxes import enclosing
 
-FEW, _MANY = 32, 128  # boxes a call
+FEW, _MANY = 32, 128  # the two numbers of boxes per call that are compiled
 Rows = Float[np.ndarray, "rows width"]
 PairList = Int[np.ndarray, "pairs 2"]
 
 
 class FeatureMaps(NamedTuple):
-    """What the backbone made of a photo, on the device that made it."""
+    """The backbone's output for one photo, kept on the device that computed it."""
 
     lane: Lane
     maps: Any
@@ -33,7 +33,7 @@ class FeatureMaps(NamedTuple):
 
 
 class PhotoNetwork:
-    """Its calls may come from several threads. Scenes are in their own pixels."""
+    """Computes features from photos, in any thread. Boxes are in the scene's own pixels."""
 
     spec: FeatureSpec
 
@@ -41,7 +41,7 @@ class PhotoNetwork:
         self.weights, state = weights, Tensors(weights.tensors)
         self.params = self._converted(Converter(state, weights.about.precision))
         state.check_all_read()
-        # Half precision, as in a store, unless the network is asked to be exact.
+        # Results are in half precision, as in a store, unless the network's precision is float32.
         self.dtype: type = np.float32 if weights.about.precision == "float32" else np.float16
         devices = devices or Devices()
         self.lanes = devices.lanes(self.params)
@@ -55,7 +55,7 @@ class PhotoNetwork:
     def look_together(
         self, photos: Sequence[Image.Image], scenes: Sequence[Scene], detecting: bool, places: int
     ) -> list[FeatureMaps]:
-        """One call for up to `places` photos of one canvas."""
+        """Runs the backbone in one call on up to `places` photos with the same canvas size."""
         canvases = list(map(on_canvas, photos, map(network_size, scenes)))
         canvases += canvases[:1] * (places - len(canvases))
         stacked, lane = jax.tree.map(lambda *each: np.stack(each), *canvases), self.lanes.next()
@@ -63,7 +63,7 @@ class PhotoNetwork:
         return [FeatureMaps(lane, *one) for one in seen[: len(scenes)]]
 
     def objects(self, feature_maps: FeatureMaps, scene: Scene) -> tuple[Rows, Rows | None]:
-        """Each box's feature, and its logits if there is a detector."""
+        """Returns each box's feature, and its logits if there is a detector."""
         raise NotImplementedError
 
     def unions(self, feature_maps: FeatureMaps, scene: Scene, pairs: PairList) -> Rows:
@@ -76,7 +76,7 @@ class PhotoNetwork:
         raise NotImplementedError
 
     def try_out(self, params: Params, canvas: Canvas) -> Any:
-        """Uses every weight."""
+        """Runs every layer once, so that tracing it checks the shapes of all weights."""
         raise NotImplementedError
 
     _look: Callable[..., tuple[Any, Any]]
@@ -84,7 +84,7 @@ class PhotoNetwork:
     def _in_chunks(
         self, function: Callable[..., Any], feature_maps: FeatureMaps, rows: np.ndarray
     ) -> Any:
-        """Applies `function(params, maps, rows)` with a few fixed numbers of rows."""
+        """Applies `function(params, maps, rows)` in chunks of fixed sizes, to limit compiling."""
         results, start = list[Any](), 0
         while not results or start < len(rows):
             size = _MANY if len(rows) - start > self._most_for_few else FEW
@@ -105,7 +105,7 @@ class PhotoNetwork:
 
 @partial(jax.jit, static_argnames=("function", "dtype"))
 def _converting(*inputs: Any, function: Callable[..., Any], dtype: type) -> Any:
-    """A device converts far more quickly than NumPy, and then has less to send."""
+    """Calls `function` and casts its results on the device, which is far faster than in NumPy."""
     return jax.tree.map(lambda result: result.astype(dtype), function(*inputs))
 
 
@@ -127,5 +127,5 @@ def resized_boxes(scene: Scene) -> Float[np.ndarray, "objects 4"]:
 def distinct_unions(
     boxes: Float[np.ndarray, "objects 4"], pairs: PairList
 ) -> tuple[Float[np.ndarray, "unions 4"], Int[np.ndarray, " pairs"]]:
-    """A box that holds several others is the union with each of them."""
+    """Returns the distinct union boxes, and each pair's index among them. Many pairs share one."""
     return np.unique(enclosing(boxes[pairs[:, 0]], boxes[pairs[:, 1]]), axis=0, return_inverse=True)

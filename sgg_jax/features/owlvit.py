@@ -19,7 +19,7 @@ _best_detections = jax.jit(best_detections, static_argnames="limit")
 
 
 class OwlVit:
-    """Its scores go through the same threshold and NMS as Faster R-CNN's."""
+    """Detects the given classes, with the same score threshold and NMS as Faster R-CNN."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         with needing("torch", "finding boxes with OWL-ViT"):
@@ -40,7 +40,7 @@ class OwlVit:
         tokens = tokenizer(
             prompts, padding="max_length", truncation=True, max_length=longest, return_tensors="pt"
         ).to(model.device)
-        # The names are embedded once, where the model's own call would do so for every photo.
+        # Embed the names once. The model's own forward pass would do it again for every photo.
         self._queries = model.owlvit.text_projection(model.owlvit.text_model(**tokens)[1])[None]
         self._lock = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""From feature maps and boxes to each box's features."""
+"""Pools feature maps over boxes."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,12 +15,12 @@ from sgg_jax.features.convolution import Maps, looped_on_cpu
 from sgg_jax.ops.boxes import area
 from sgg_jax.ops.matmul import product
 
-BINS, _SAMPLES = 7, 2  # a side, and samples a bin's side
+BINS, _SAMPLES = 7, 2  # bins along a box's side, and samples along a bin's side
 Boxes = Float[Array, "boxes 4"]
 
 
 class Pyramid(NamedTuple):
-    """All levels' cells end to end. Its shape is the same for every photo."""
+    """The cells of all pyramid levels, concatenated. Its shape is the same for every photo."""
 
     cells: Float[Array, "cells channels"]
     start: Int[Array, " levels"]
@@ -43,7 +43,7 @@ class Pyramid(NamedTuple):
 
 
 def level_for(boxes: Boxes) -> Int[Array, " boxes"]:
-    """A box of 224 × 224 pixels belongs to P4, which is level 2."""
+    """Returns each box's pyramid level. A box of 224 × 224 pixels gets P4, which is level 2."""
     level = jnp.floor(2 + jnp.log2(jnp.sqrt(area(boxes)) / 224 + 1e-6))
     return level.clip(0, len(STRIDES) - 1).astype(int)
 
@@ -51,8 +51,11 @@ def level_for(boxes: Boxes) -> Int[Array, " boxes"]:
 def roi_align(
     pyramid: Pyramid, boxes: Boxes, level: Int[Array, " boxes"]
 ) -> Float[Array, "channels bins bins boxes"]:
-    """Each bin is the mean of four bilinear samples. As in the reference, there is no half-pixel
-    shift, a box is at least one cell wide, and a sample over one cell outside reads zero."""
+    """Pools each box into 7 × 7 bins. Each bin is the mean of four bilinear samples.
+
+    As in the reference, there is no half-pixel shift, a box is at least one cell wide, and a sample
+    more than one cell outside the map is zero.
+    """
     scaled = boxes / jnp.array(STRIDES)[level, None]
     low, sides = scaled[:, :2], jnp.maximum(scaled[:, 2:] - scaled[:, :2], 1)
     fractions = (np.arange(BINS * _SAMPLES) + 0.5).reshape(BINS, _SAMPLES) / (BINS * _SAMPLES)
@@ -83,7 +86,7 @@ def roi_align(
 
 
 def box_means(maps: Maps, stride: int, boxes: Boxes) -> Float[Array, "channels boxes"]:
-    """The mean of the cells, each weighted by the area that the box covers of it."""
+    """Returns each box's mean over the cells, weighted by how much of each cell it covers."""
 
     def shares(axis: int) -> Float[Array, "cells boxes"]:
         edges = stride * jnp.arange(maps.shape[2 - axis] + 1)[:, None]

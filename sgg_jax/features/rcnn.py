@@ -16,7 +16,7 @@ from sgg_jax.ops.boxes import extent
 from sgg_jax.ops.nms import best_detections, survivors
 
 _MEAN = 122.7717, 115.9465, 102.9801
-_CANDIDATES, _PROPOSALS, _PROPOSAL_OVERLAP = 6000, 1000, 0.7  # the first is for each level
+_CANDIDATES, _PROPOSALS, _PROPOSAL_OVERLAP = 6000, 1000, 0.7  # candidates are per level
 _BOX_WEIGHTS = np.array([10, 10, 5, 5], np.float32)
 _MOST_GROWTH = np.log(1000 / 16)
 
@@ -69,7 +69,7 @@ class Rpn(nn.Module):
 
 
 def proposals_from(candidates: Candidates) -> Proposals:
-    """NMS within each level, and then the best of all levels."""
+    """Applies NMS within each level, and returns the best boxes of all levels."""
     order = jnp.argsort(-candidates.objectness.ravel())
     boxes, scores = candidates.boxes.reshape(-1, 4)[order], candidates.objectness.ravel()[order]
     level = order // _CANDIDATES
@@ -89,7 +89,7 @@ def pooled(pyramid: Pyramid, boxes: Boxes) -> Float[Array, "channels bins bins b
 
 
 class FasterRcnn(nn.Module):
-    """Boxes are in the pixels of the resized photo."""
+    """The detector. Its boxes are in the pixels of the resized photo."""
 
     def setup(self) -> None:
         self.backbone, self.fpn, self.rpn = ResNet(_MEAN, (1, 1, 1)), Fpn(), Rpn()
@@ -99,14 +99,14 @@ class FasterRcnn(nn.Module):
         return self.fpn(self.backbone(canvas), canvas)
 
     def look(self, canvas: Canvas, detecting: bool) -> tuple[Pyramid, Candidates | None]:
-        """All that depends on the canvas's shape."""
+        """Runs the backbone, and the RPN if `detecting`. No later step depends on the canvas."""
         levels = self.levels(canvas)
         return Pyramid.of(levels, canvas), self.rpn(levels, canvas) if detecting else None
 
     def describe(
         self, pyramid: Pyramid, boxes: Boxes
     ) -> tuple[Float[Array, "boxes width"], Float[Array, "boxes classes"]]:
-        """Each box's feature and logits."""
+        """Returns each box's feature and logits."""
         features = self.head(pooled(pyramid, boxes))
         return features.T, self.classifier(features).T
 

@@ -35,7 +35,7 @@ def _compiled(module: Any, part: str, method: str, static: tuple[str, ...] = ())
 
 
 class DetectorNetwork(PhotoNetwork):
-    """Faster R-CNN, whose own box head describes both boxes and unions."""
+    """Faster R-CNN, whose box head computes the features of both boxes and unions."""
 
     _look = _compiled(FasterRcnn(), "detector", "look", ("detecting",))
     _describe = _compiled(FasterRcnn(), "detector", "describe")
@@ -72,7 +72,7 @@ class DetectorNetwork(PhotoNetwork):
 
 
 class RelationNetwork(DetectorNetwork):
-    """The detector finds and labels the boxes, and a relation model's own heads describe them."""
+    """The detector finds and labels the boxes. A relation model's heads compute their features."""
 
     _objects = _compiled(RelationHeads(), "relation", "objects")
     _unions = _compiled(RelationHeads(), "relation", "unions")

@@ -14,7 +14,7 @@ _MASK_SIDE = 4 * BINS - 1
 
 
 def _masks(boxes: Boxes, pyramid: Pyramid) -> Float[Array, "side side boxes"]:
-    """The cells that each box touches, on a grid over the whole photo."""
+    """Returns a mask of the cells that each box touches, on a grid over the whole photo."""
     scaled, cells = boxes * jnp.tile(_MASK_SIDE / pyramid.size, 2), jnp.arange(_MASK_SIDE)[:, None]
     columns, rows = (
         (cells >= jnp.floor(scaled[:, axis])) & (cells <= jnp.ceil(scaled[:, axis + 2]))
@@ -35,7 +35,7 @@ class RelationHeads(nn.Module):
     def unions(
         self, pyramid: Pyramid, pairs: Float[Array, "pairs 2 4"]
     ) -> Float[Array, "pairs directions width"]:
-        """Both directions of each pair, which share all but the masks' part."""
+        """Returns the features of both directions of each pair. Only their masks differ."""
         union = enclosing(pairs[:, 0], pairs[:, 1])
         levels = [roi_align(pyramid, union, jnp.full(len(union), n)) for n in range(len(STRIDES))]
         seen = nn.relu(self.reduce(jnp.concatenate(levels)))

@@ -1,4 +1,4 @@
-"""Computes from the photos the unions that a store keeps only a sample of."""
+"""Computes all union features from the photos, for a store that holds only a sample of them."""
 
 from pathlib import Path
 
@@ -23,9 +23,10 @@ def with_every_union(
     devices: Devices | None = None,
     keep: bool = False,
 ) -> Examples:
-    """`photos` is where the store's dataset is now, if it has moved.
+    """Returns the split's examples with the union features of all pairs.
 
-    With `keep`, the first 2 GB stay in memory for the next pass.
+    `photos` is the dataset's new location, if it has moved. With `keep`, the first 2 GB of computed
+    features stay in memory for the next pass.
     """
     if split.has_every_union:
         return split
@@ -38,10 +39,10 @@ def with_every_union(
             f"--photos or the config's `photos` ({error})"
         ) from None
     network = stored_network(store.extractor_weights(), store.name, devices)
-    return _Completed(split, Extractor(network, store.vocabulary), source, _KEPT_BYTES * keep)
+    return _WithEveryUnion(split, Extractor(network, store.vocabulary), source, _KEPT_BYTES * keep)
 
 
-class _Completed:
+class _WithEveryUnion:
     def __init__(self, split: Split, extractor: Extractor, photos: Photos, room: int) -> None:
         self._split, self._extractor, self._photos = split, extractor, photos
         self._kept, self._room = dict[int, np.ndarray](), room

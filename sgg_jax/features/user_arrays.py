@@ -22,11 +22,11 @@ from sgg_jax.features import layout
 
 Arrays = Mapping[str, Any]
 FEATURE_KEYS = "roi", "union", "logits"
-_UNLIKELY = 20.0  # how far below a box's lowest logit an added background lies
+_UNLIKELY = 20.0  # an added background logit is this far below the box's lowest logit
 
 
 def spec_of(arrays: Arrays, has_logits: bool) -> FeatureSpec:
-    """Returns the kind of features that one scene's arrays are."""
+    """Returns the `FeatureSpec` that describes one scene's arrays."""
     roi_dim = _numbers(arrays, "roi").shape[-1]
     if "union" in arrays:
         name, union_dim = USERS_UNIONS, _numbers(arrays, "union").shape[-1]

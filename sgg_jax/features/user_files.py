@@ -1,4 +1,4 @@
-"""Finds and reads a user's feature files: one .npz an image, or bottom-up attention's TSV."""
+"""Finds and reads a user's feature files: one .npz per image, or bottom-up attention's TSV."""
 
 import base64
 import binascii
@@ -14,7 +14,7 @@ from sgg_jax._internal.files import MAX_LINE_BYTES
 from sgg_jax.data.scenes import Scene
 from sgg_jax.errors import SggError, located
 
-# Our name for each array that is read, by each name that it may have in a file.
+# Maps each name that an array may have in a file to our name for it.
 _KEYS = {
     **dict.fromkeys(("roi", "x", "features"), "roi"),
     **dict.fromkeys(("boxes", "bbox"), "boxes"),
@@ -33,7 +33,7 @@ class NpzFile(NamedTuple):
         return str(self.path)
 
     def read(self, wanted: Collection[str] = tuple(_KEYS.values())) -> dict[str, Any]:
-        """Returns the `wanted` arrays that it has. No other is read, so none is unpickled."""
+        """Returns those of the `wanted` arrays that the file has. Nothing is unpickled."""
         with self.path.open("rb") as file:
             try:
                 stored = np.load(file, allow_pickle=False)
@@ -71,7 +71,7 @@ FeatureFile = NpzFile | TsvLine
 def find_features(source: Path, scenes: Sequence[tuple[str, Scene]]) -> list[FeatureFile | None]:
     """Returns the file, or line of a file, for each scene of each split.
 
-    It is known by the image's id, or else by its photo's name. A scene with no box may have none.
+    It is found by the image's id, or else by its photo's name. A scene with no box needs none.
     """
     if not source.exists():
         raise SggError(f"{source}: no such file or folder")
@@ -154,7 +154,7 @@ def _about(width: bytes, height: bytes, count: bytes, boxes: bytes) -> dict[str,
 
 
 def _decoded(field: bytes, rows: int, name: str) -> np.ndarray:
-    """Python 3's csv module writes bytes as b'…', and many such files are about."""
+    """Decodes base64 into rows of float32. Accepts b'…' too, which Python 3's csv module writes."""
     text = field[2:-1] if field.startswith(b"b'") else field
     try:
         values = np.frombuffer(base64.b64decode(text, validate=True), "<f4")

@@ -28,17 +28,17 @@ from sgg_jax.formats.named import dataset_of
 
 _log = logging.getLogger(__name__)
 _ABOUT_BOXES = "boxes", "labels", "scores", "width", "height"
-Listed = Sequence[tuple[str, Scene]]  # every scene of a dataset, after its split's name
+Listed = Sequence[tuple[str, Scene]]  # (split name, scene) for every scene of a dataset
 
 
 class _Source(NamedTuple):
-    """Gives the features of scene number n, counted through all splits."""
+    """Reads a user's features by scene number. The numbers run through all splits."""
 
     read: Callable[[int], Arrays]
     place: Callable[[int], object]  # for messages
-    detected: Sequence[Scene] | None = None  # where the features are of a detector's boxes
+    detected: Sequence[Scene] | None = None  # set if the features are for a detector's boxes
     in_any_order: bool = False  # whether threads may read ahead
-    # Files may have been mended since, and an iterable's missing item shifts all that follow.
+    # Only a function can resume: files may have changed, and an iterable may have skipped an item.
     resumable: bool = False
 
 
@@ -164,7 +164,7 @@ def _with_own_boxes(
 
 
 def _detected(arrays: Arrays, truth: Scene, vocabulary: Vocabulary) -> Scene:
-    """Labels count only as names, since a number could index any list."""
+    """Returns the scene with a file's boxes. Numeric labels are ignored: their list is unknown."""
     if not np.size(arrays["boxes"]):
         return detected_scene(truth, np.empty((0, 4), np.float32))
     if np.asarray(arrays.get("labels")).dtype.kind != "U":

@@ -1,1 +1,1 @@
-"""Readers of other people's annotation formats, and their conversion to a dataset folder."""
+"""Readers of public annotation formats, and their conversion to a dataset folder."""

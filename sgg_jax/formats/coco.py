@@ -1,4 +1,4 @@
-"""COCO JSON, one file a split, with the relations inside it or in RelTR's `rel.json`."""
+"""Reads COCO JSON, one file per split. The relations are in that file or in RelTR's `rel.json`."""
 
 import functools
 import re
@@ -42,7 +42,7 @@ class _Relation(msgspec.Struct, gc=False):
     subject_id: Id
     predicate_id: Id
     object_id: Id
-    image_id: Id | None = None  # needed where boxes are numbered anew in each image
+    image_id: Id | None = None  # needed if box ids start again in each image
 
 
 class _Category(msgspec.Struct):
@@ -133,7 +133,7 @@ def _records(file: _File) -> dict[str, SceneRecord]:
     }
     if len(records) < len(file.images):
         raise SggError("two images have the same id")
-    places: dict[str, dict[str, int]] = defaultdict(dict)  # by a box's id, and then its image's
+    places: dict[str, dict[str, int]] = defaultdict(dict)  # box id → image id → index in the image
     for box in file.annotations:
         with located(f"annotation {box.id}"):
             record, (x, y, width, height) = _get(records, box.image_id, "image"), box.bbox
@@ -148,14 +148,14 @@ def _records(file: _File) -> dict[str, SceneRecord]:
             images = first.keys() & second.keys()
             images &= images if row.image_id is None else {str(row.image_id)}
             if len(images) != 1:
-                raise SggError("its two boxes are not of one image")
+                raise SggError("its two boxes are not in one image")
             image, predicate = images.pop(), _get(predicates, row.predicate_id, "rel_category")
             records[image].relations.append((first[image], predicate, second[image]))
     return records
 
 
 def _add_rows(records: Mapping[str, SceneRecord], rows: _Rows | None, names: Sequence[str]) -> None:
-    """Adds the relations of rel.json, whose ends count an image's annotations in file order."""
+    """Adds the relations of rel.json. Subject and object index an image's boxes in file order."""
     if rows is None:
         raise SggError("this split is missing")
     for image_id, triples in rows.items():

@@ -1,4 +1,4 @@
-"""Writes a format's annotations as a dataset folder."""
+"""Converts a public dataset's annotations into a dataset folder."""
 
 import inspect
 import logging
@@ -60,10 +60,18 @@ def convert(
     skip_oversized: bool = False,
     overwrite: bool = False,
 ) -> dict[str, SplitSize]:
-    """Writes the dataset, which points to the photos where they are, and returns its sizes.
+    """Converts a public dataset into a dataset folder, and returns the size of each split.
 
-    `objects` and `predicates` are how many of the most frequent classes to keep, with 0 for all.
-    `skip_oversized` leaves out each scene with too many boxes or relations, and logs its id.
+    Args:
+        format: `vg150`, `vg`, `vrd`, `gqa` or `coco`.
+        source: The folder with the unpacked downloads.
+        out: The dataset folder to write. It points to the photos, which are not copied.
+        images: The folder with the photos, if they are not under `source`.
+        objects: For `vg` and `gqa`, how many of the most frequent classes to keep. 0 keeps all.
+        predicates: The same, for predicates.
+        val_images: How many training scenes to use for validation. The default depends on `format`.
+        skip_oversized: Whether to skip and log scenes with too many boxes or relations.
+        overwrite: Whether to replace an existing dataset.
     """
     if format not in READERS:
         raise SggError(f"unknown format {format!r}; choose from {', '.join(READERS)}")
@@ -89,13 +97,14 @@ def convert(
             (folder / UNFINISHED).touch()
             for path in old:
                 path.unlink()
-            for path in sorted(scratch.iterdir(), reverse=True):  # the vocabulary is first
+            for path in sorted(scratch.iterdir(), reverse=True):  # vocabulary.json goes first
                 replace_durably(path, folder / path.name)
             (folder / UNFINISHED).unlink()
     return sizes
 
 
 def _replaceable(folder: Path, overwrite: bool) -> list[Path]:
+    """Returns the old dataset's files. Raises if they may not be replaced."""
     if is_run(folder):
         raise SggError(f"{folder}: is a run, whose vocabulary would be lost; use another --out")
     old = [path for name in _DATASET_FILES if (path := folder / name).exists()]
@@ -106,7 +115,7 @@ def _replaceable(folder: Path, overwrite: bool) -> list[Path]:
 
 @contextmanager
 def _scratch(folder: Path) -> Iterator[Path]:
-    """Its name is fixed, so that what a killed conversion left is removed by the next."""
+    """Yields an empty scratch folder, and first removes any that a killed conversion left."""
     scratch = folder / ".partial"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
@@ -119,10 +128,10 @@ def _scratch(folder: Path) -> Iterator[Path]:
 def checked_scenes(
     annotations: Annotations, val_images: int | None, source: object, skip_oversized: bool = False
 ) -> Iterator[tuple[str, SceneRecord, Scene]]:
-    """Yields each scene's split, and the scene as a record and as arrays.
+    """Checks each scene, and yields its split, its record and its arrays.
 
-    The first `val_images` training scenes that have a relation are held out. A source's own
-    validation split then becomes the test split.
+    The first `val_images` training scenes that have a relation become the validation split. If the
+    source has its own validation split, that becomes the test split.
     """
     wanted = annotations.val_images if val_images is None else val_images
     left, testing, seen = wanted, set(), set()
@@ -171,5 +180,5 @@ def _write(
             counts[split].update(scenes=1, boxes=len(record.boxes), relations=len(record.relations))
     if without_photo:
         cause = "have no photo" if has_photos else "have no photo, as none was found (see --images)"
-        _log.warning("%d scenes %s, so only layout features serve them", without_photo, cause)
+        _log.warning("%d scenes %s, so they can only get layout features", without_photo, cause)
     return {split: SplitSize(**count) for split, count in counts.items() if count}

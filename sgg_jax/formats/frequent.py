@@ -1,4 +1,4 @@
-"""Cuts free-text annotations down to their most frequent classes, with one scene in memory."""
+"""Keeps the most frequent classes of free-text annotations. One scene is in memory at a time."""
 
 import tempfile
 from collections import Counter
@@ -23,7 +23,7 @@ class Cut(NamedTuple):
     most: int  # 0 keeps every class
     allowed: Collection[str] | None = None
 
-    def of(self, counts: Counter[str]) -> dict[str, int]:
+    def ranks(self, counts: Counter[str]) -> dict[str, int]:
         names = (name for name in counts if name and (self.allowed is None or name in self.allowed))
         ranked = sorted(names, key=lambda name: (-counts[name], name))
         return {name: rank for rank, name in enumerate(ranked[: self.most or None])}
@@ -32,14 +32,17 @@ class Cut(NamedTuple):
 def most_frequent(
     scenes: Iterable[Named], objects: Cut, predicates: Cut
 ) -> tuple[Vocabulary, Iterator[tuple[str, SceneRecord]]]:
-    """A box takes its most frequent name. Scenes that are left with no relation are dropped."""
+    """Returns the kept classes, and the scenes with only those classes.
+
+    Each box gets the most frequent of its names. Scenes that have no relation left are dropped.
+    """
     spool = tempfile.TemporaryFile()  # noqa: SIM115 (it is read after this call returns)
     object_counts, predicate_counts = Counter[str](), Counter[str]()
     for scene in scenes:
         object_counts.update(name for names in scene.names for name in set(names))
         predicate_counts.update(predicate for _, predicate, _ in scene.record.relations)
         spool.write(msgspec.json.encode(scene) + b"\n")
-    ranks, kept_predicates = objects.of(object_counts), predicates.of(predicate_counts)
+    ranks, kept_predicates = objects.ranks(object_counts), predicates.ranks(predicate_counts)
 
     def kept() -> Iterator[tuple[str, SceneRecord]]:
         with spool:

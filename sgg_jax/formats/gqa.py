@@ -1,4 +1,4 @@
-"""GQA's scene graphs (Hudson and Manning, 2019)."""
+"""Reads GQA's scene graphs (Hudson and Manning, 2019)."""
 
 from collections.abc import Iterator
 

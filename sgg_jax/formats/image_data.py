@@ -1,4 +1,4 @@
-"""Visual Genome's image_data.json, which users also write for their own photos."""
+"""Reads image_data.json, from Visual Genome or written by a user for their own photos."""
 
 from contextlib import suppress
 
@@ -13,7 +13,7 @@ CORRUPT_IDS = {1592, 1722, 4616, 4617}  # their photos in Visual Genome cannot b
 
 
 class OfImage(msgspec.Struct, kw_only=True):
-    """An entry about one image. Visual Genome 1.0 has `id` for `image_id`."""
+    """An entry about one image. In Visual Genome 1.0, `image_id` is called `id`."""
 
     image_id: ImageId = ""
     id: ImageId | None = None
@@ -23,7 +23,7 @@ class OfImage(msgspec.Struct, kw_only=True):
             if self.id is None:
                 raise ValueError("has no `image_id` or `id`")
             self.image_id = self.id
-        with suppress(msgspec.ValidationError):  # 17 and "17" are one image
+        with suppress(msgspec.ValidationError):  # 17 and "17" are the same image
             self.image_id = msgspec.convert(self.image_id, int, strict=False)
 
 
@@ -31,7 +31,7 @@ class ImageEntry(OfImage):
     width: Side
     height: Side
     file_name: str | None = None
-    url: object = None  # any placeholder serves in a user's file
+    url: object = None  # a user's file may have a value of any type here
 
     def photo(self, source: Source) -> str | None:
         return source.photo(self.file_name or f"{self.image_id}.jpg")

@@ -1,4 +1,4 @@
-"""A dataset by the name that users give it: a folder, or `tfds:NAME`."""
+"""Opens a dataset and its photos by name. A name is a folder, or `tfds:NAME`."""
 
 from pathlib import Path
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""What every format's reader is given, and what it gives."""
+"""The input (`Source`) and the output (`Annotations`) of every format's reader."""
 
 import filecmp
 from collections import defaultdict
@@ -15,12 +15,12 @@ from sgg_jax.errors import SggError
 
 class Annotations(NamedTuple):
     vocabulary: Vocabulary
-    scenes: Iterable[tuple[str, SceneRecord]]  # each with its split; `file` is a whole path
-    val_images: int = 0  # how many training scenes it is usual to hold out
+    scenes: Iterable[tuple[str, SceneRecord]]  # each with its split; `file` is an absolute path
+    val_images: int = 0  # the default number of training scenes to use for validation
 
 
 class Source:
-    """A download's files by name, wherever in its folders they were unpacked."""
+    """Finds a download's files by name, in any of its subfolders."""
 
     def __init__(self, *folders: Path) -> None:
         self._folder = folders[0]
@@ -37,7 +37,7 @@ class Source:
         return sorted(Path(path) for name in names for path in self._paths[name])
 
     def find(self, name: str, near: Path | None = None) -> Path | None:
-        """Returns the file that ends in `name`. Of several, it prefers those under `near`."""
+        """Returns the file whose path ends in `name`, or None. Files under `near` are preferred."""
         name = name.replace("\\", "/")
         found = self._paths.get(name.rpartition("/")[2], [])
         found = [path for path in found if path.endswith(f"/{name}")] or found
@@ -45,7 +45,7 @@ class Source:
         return one_file(found, name) if found else None
 
     def require(self, *names: str) -> Path:
-        """The first of `names` that is there."""
+        """Returns the file for the first of `names` that exists. Raises if none does."""
         for name in names:
             if path := self.find(name):
                 return path
@@ -57,7 +57,7 @@ class Source:
 
 
 def one_file(paths: Sequence[str | Path], meant: str) -> Path:
-    """Returns the first path. The others must be copies of it."""
+    """Returns the first path. Raises if any other file has different bytes."""
     for other in paths[1:]:
         if not filecmp.cmp(paths[0], other, shallow=False):
             raise SggError(f"{paths[0]} and {other} differ, so {meant} is ambiguous; keep one")
@@ -65,5 +65,5 @@ def one_file(paths: Sequence[str | Path], meant: str) -> Path:
 
 
 def true_size(photo: str | None, listed: tuple[float, float]) -> tuple[float, float]:
-    """Some listed sizes are wrong, so the photo decides where there is one."""
+    """Returns the photo's size, or `listed` if there is no photo. Some listed sizes are wrong."""
     return displayed_size(Path(photo)) if photo else listed

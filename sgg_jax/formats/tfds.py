@@ -1,4 +1,4 @@
-"""TensorFlow Datasets builders, over the same readers as `sgg convert`. TensorFlow is not needed.
+"""TensorFlow Datasets builders that use the readers of `sgg convert`. TensorFlow is not needed.
 
 Importing this module registers `visual_genome` and `vrd`.
 """
@@ -66,7 +66,7 @@ class _SceneGraphs(ShardBasedBuilder, skip_registration=True):  # type: ignore[c
                 shutil.copyfile(path, unpacked / name)
                 continue
             try:
-                with ZipFile(path) as archive:  # TFDS's own way needs TensorFlow
+                with ZipFile(path) as archive:  # TFDS's own extraction needs TensorFlow
                     archive.extractall(unpacked)
             except (BadZipFile, EOFError, zlib.error) as error:
                 raise SggError(f"{path}: cut off, or not a zip file ({error})") from None
@@ -114,7 +114,7 @@ class Vrd(_SceneGraphs):
     def _files(self, dl_manager: Any) -> dict[str, Path]:
         try:
             photos = dl_manager.manual_dir / "sg_dataset.zip"
-        except AssertionError:  # how TFDS says that the folder is missing or empty
+        except AssertionError:  # TFDS raises this if the folder is missing or empty
             photos = dl_manager.download_dir / "manual/sg_dataset.zip"
         if not photos.exists():
             raise SggError(f"{photos}: no such file. {self.MANUAL_DOWNLOAD_INSTRUCTIONS}")
@@ -138,7 +138,7 @@ def _prepared(name: str) -> Any:
 
 
 def read_dataset(name: str) -> Dataset:
-    """Downloads and prepares the dataset if need be. A scene's `file` is SPLIT/INDEX."""
+    """Returns the dataset, after downloading it if needed. A scene's `file` is SPLIT/INDEX."""
     builder = _prepared(name)
     vocabulary = Vocabulary(*(tuple(builder.info.metadata[k]) for k in ("objects", "predicates")))
 

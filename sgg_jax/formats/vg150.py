@@ -1,4 +1,4 @@
-"""VG150 as Xu et al. (2017) released it: VG-SGG.h5, its dictionary and image_data.json."""
+"""Reads VG150 as Xu et al. (2017) released it: VG-SGG.h5, its dictionary and image_data.json."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,7 @@ from sgg_jax.formats.source import Annotations, Source, true_size
 
 _SCALE = 1024  # the longer side, in the boxes' units
 _BOXES = f"boxes_{_SCALE}"
-_TABLES = (  # the columns' widths; those of one table have the same length
+_TABLES = (  # each column's width; the columns of one table have the same length
     {
         "split": 1, "img_to_first_box": 1, "img_to_last_box": 1, "img_to_first_rel": 1,
         "img_to_last_rel": 1,
@@ -45,7 +45,7 @@ def read(source: Source) -> Annotations:
             raise SggError(
                 f"split[{wrong[0]}] is {split[wrong[0]]}; expected 0 (train), 1 (val) or 2 (test)"
             )
-    # As in the reference, a corner is cut to a whole number before the side is added.
+    # As in the reference, a corner is truncated before the width and height are added.
     corners = np.trunc(boxes[:, :2] - boxes[:, 2:] / 2)
     boxes = np.hstack([corners, corners + boxes[:, 2:]])
 
@@ -81,7 +81,7 @@ def read(source: Source) -> Annotations:
 
 
 def _columns(path: Path) -> list[Shaped[np.ndarray, "rows ..."]]:
-    """Returns the columns in the order of `_TABLES`. Those of width 1 are flat."""
+    """Returns the columns in the order of `_TABLES`. Those of width 1 have one axis."""
     try:
         with open_hdf5(path) as file:
             found = {name: np.asarray(file[name]) for table in _TABLES for name in table}
@@ -116,7 +116,7 @@ def _column(
 def _has_rows(
     kind: str, first: Int[np.ndarray, " images"], last: Int[np.ndarray, " images"], rows: int
 ) -> Bool[np.ndarray, " images"]:
-    """Returns whether each image has any rows. Any negative `first` marks one with none."""
+    """Returns whether each image has any rows. A negative `first` means that it has none."""
     if len(wrong := np.flatnonzero((first >= 0) & ((last < first - 1) | (last >= rows)))):
         index = wrong[0]
         raise SggError(

@@ -1,4 +1,4 @@
-"""Visual Genome's own JSON files, cleaned by the rules that made VG150 (Xu et al., 2017)."""
+"""Reads Visual Genome's raw JSON files, and cleans them by the rules of VG150 (Xu et al., 2017)."""
 
 import itertools
 import logging
@@ -19,8 +19,8 @@ from sgg_jax.formats.source import Annotations, Source, true_size
 
 _log = logging.getLogger(__name__)
 _TRAINING_SHARE = 0.7
-_SMALLEST_AREA = 0.002  # of the image's
-_SAME_BOX, _SAME_OBJECT = 0.9, 0.6  # overlaps; the second also needs the same first name
+_SMALLEST_AREA = 0.002  # as a share of the image's area
+_SAME_BOX, _SAME_OBJECT = 0.9, 0.6  # overlap thresholds for merging; see `_merged`
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -57,7 +57,7 @@ class _Relationships(OfImage):
 
 
 class _Aliases(dict[str, str]):
-    """Each line of the file is a name and then its aliases."""
+    """Maps each alias to its name. Each line of the file is a name and then its aliases."""
 
     def __init__(self, path: Path | None) -> None:
         for _, line in read_lines(path) if path else ():
@@ -70,9 +70,9 @@ class _Aliases(dict[str, str]):
 
 
 def read(source: Source, objects: int = 150, predicates: int = 50) -> Annotations:
-    """Uses the alias and class lists that are in the source, and does without the others."""
+    """Reads and cleans the annotations. The alias files and class lists are optional."""
     every = read_images(source)
-    # The same ids are ordinary ones in a user's own files, which have no such links.
+    # A user's own files may use these ids for good photos, so check the URL too.
     corrupt = CORRUPT_IDS & {image.image_id for image in every if "/VG_100K" in str(image.url)}
     images = [image for image in every if image.image_id not in corrupt]
     training = int(len(images) * _TRAINING_SHARE)
@@ -131,7 +131,7 @@ def _side_by_side(source: Source) -> Iterator[tuple[_Objects, _Relationships]]:
 
 
 def _objects(listed: _Objects, related: _Relationships, smallest: float) -> list[_Object]:
-    """Adds the objects that only a relationship mentions, and drops the tiny ones."""
+    """Returns an image's objects, even those only in a relationship. Tiny ones are dropped."""
     known = {i for one in listed.objects for i in (one.object_id, *one.merged_object_ids)}
     ends = (end for row in related.relationships for end in (row.subject, row.object))
     others = {end.object_id: end for end in ends if end.object_id not in known}
@@ -142,9 +142,10 @@ def _objects(listed: _Objects, related: _Relationships, smallest: float) -> list
 def _merged(
     found: Sequence[_Object], names: Sequence[Sequence[str]]
 ) -> tuple[list[list[int]], Float[np.ndarray, "groups 4"]]:
-    """Each object takes in the later ones that repeat it.
+    """Groups the duplicates among the objects. Returns each group's indices and its box.
 
-    Near-equal boxes are averaged, and boxes of one name that nest or overlap are enclosed.
+    Nearly equal boxes become their mean. Boxes with the same first name that nest or overlap
+    become the box around them.
     """
     boxes = np.array([(o.x, o.y, o.x + o.w, o.y + o.h) for o in found]).reshape(-1, 4)
     low, high = np.minimum(boxes[:, None], boxes), np.maximum(boxes[:, None], boxes)

@@ -1,4 +1,4 @@
-"""Stanford's Visual Relationship Detection dataset (Lu et al., 2016)."""
+"""Reads Stanford's Visual Relationship Detection dataset (Lu et al., 2016)."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -15,7 +15,7 @@ from sgg_jax._internal.older_formats import store_is_unchecked
 from sgg_jax.errors import SggError
 
 CHECKSUM = "checksum"  # the attribute of an array that is read whole
-CHECKSUMS = "checksums"  # the group that has, for every other array, a checksum for each scene
+CHECKSUMS = "checksums"  # the group with per-scene checksums of all other arrays
 
 
 def checksum(rows: np.ndarray) -> int:
@@ -45,9 +45,10 @@ def read_whole(array: h5py.Dataset) -> np.ndarray:
 
 
 class SceneRows:
-    """An array's rows for each scene, read straight from the file where they lie in it plainly.
+    """Reads one scene's rows of an array, and verifies their checksum.
 
-    h5py lets one thread read at a time, and takes longer over a call than over a scene's bytes.
+    A contiguous array is read directly from the file. h5py allows only one thread at a time, and
+    its overhead per call is larger than the time to read a scene.
     """
 
     def __init__(

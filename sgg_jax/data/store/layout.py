@@ -1,4 +1,4 @@
-"""What a new store will hold, and its arrays' room in the file."""
+"""Describes a new store's contents, and allocates its arrays in the file."""
 
 import hashlib
 import math
@@ -21,12 +21,12 @@ _Arrays = dict[str, tuple[tuple[int, ...], Any]]  # each one's shape and type
 
 
 class DetectionRoom(NamedTuple):
-    boxes: Mapping[str, Sequence[int]]  # the most in each scene of each split
+    boxes: Mapping[str, Sequence[int]]  # the largest number of detections, by split and scene
     regressed: bool  # whether a detection has a box for each class
-    unions: int | None = None  # the most stored for a scene; None for all
+    unions: int | None = None  # the largest number stored for a scene; None stores all
 
     def most_unions(self, split: str, directed: bool) -> Int[np.ndarray, " scenes"]:
-        """Only training has a use for a sample."""
+        """Returns each scene's limit. Where not all fit, only the train split stores a sample."""
         every = union_count(np.array(self.boxes[split], np.int64), directed)
         if self.unions is None:
             return every
@@ -41,11 +41,11 @@ class Contents:
     detections: DetectionRoom | None = None
     photos: str = ""
     weights: bytes = b""
-    made_with: Any = None  # whatever else must be the same for the work to be resumed
+    made_with: Any = None  # any other inputs that must be unchanged for extraction to resume
     resumable: bool = True
 
     def size(self) -> int:
-        """In bytes, less the annotations. With a detector it is an upper bound."""
+        """Returns the size in bytes, without annotations. With a detector it is an upper bound."""
         arrays = (array for name in self.dataset.splits for array in self.arrays(name).values())
         return len(self.weights) + sum(math.prod(s) * np.dtype(t).itemsize for s, t in arrays)
 
@@ -78,7 +78,7 @@ class Contents:
 
 
 def plan_of(contents: Contents) -> str:
-    """A hash of the inputs, to check that extraction can resume."""
+    """Returns a hash of the inputs, to check that extraction can resume."""
     parts = contents.dataset, contents.spec, contents.annotated, contents.detections
     described = msgspec.msgpack.encode([*parts, contents.made_with], enc_hook=np.ndarray.tobytes)
     return hashlib.sha256(described).hexdigest()
@@ -98,8 +98,8 @@ def _scene_columns(scenes: Sequence[Scene]) -> dict[str, np.ndarray | bytes]:
 
 
 def create(target: Path | IO[bytes], contents: Contents) -> None:
-    """Writes the annotations, and gives every other array its room."""
-    # From format 1.8 on, HDF5 checks its own records. From 1.10 on, it refuses a killed file.
+    """Writes the annotations, and allocates every other array."""
+    # HDF5's format 1.8 has checksums of its metadata. 1.10 would not open a killed writer's file.
     with h5py.File(target, "w", libver=("v108", "v108"), locking=False) as file:
         for name, scenes in contents.dataset.splits.items():
             group = file.create_group(name)
@@ -117,7 +117,7 @@ def create(target: Path | IO[bytes], contents: Contents) -> None:
         if contents.weights:
             write_whole(file, EXTRACTOR, contents.weights)
         file[PROGRESS] = np.int64(0)
-        # `format` is for earlier releases, which read it first. No other string is left unchecked.
+        # Earlier releases read `format` first. It is the only string without a checksum.
         file.attrs.update(format=FORMAT, format_version=FORMAT_VERSION)
         file.attrs.update(annotated=contents.annotated, plan=np.bytes_(plan_of(contents)))
 
@@ -134,7 +134,7 @@ def _descriptions(contents: Contents) -> dict[str, bytes]:
 
 
 def seal(file: h5py.File, contents: Contents) -> None:
-    """Marks a store as finished, with a fingerprint of all that training reads but the features."""
+    """Marks a store as finished, by writing a hash of what training reads, except the features."""
     digest = hashlib.sha256(b"".join(_descriptions(contents).values()))
     for name in contents.dataset.splits:
         keys = "size", "object_offsets", "boxes", "relation_offsets", "labels", "relations"

@@ -42,7 +42,7 @@ DETECTIONS, EXTRACTOR, PROGRESS = "detections", "extractor", "scenes_done"
 
 
 def store_file(path: Path) -> Path:
-    """A store is named by its file, or by a folder that holds it."""
+    """Returns the store's file: `path` itself, or `store.h5` inside it if it is a folder."""
     return path / "store.h5" if path.is_dir() else path
 
 
@@ -90,7 +90,7 @@ class Split:
         self._union_rows = SceneRows(seen, "union_rows", unions, store) if sampled else None
 
     def _check_annotations(self) -> None:
-        """Finds the worst damage in a store that has no checksums."""
+        """Raises if the annotations are impossible. Older stores have no checksums to show it."""
         counts, classes = np.diff(self._object_offsets), self.vocabulary
         ends, predicates = self._relations[:, ::2], self._relations[:, 1]
         if not (
@@ -117,13 +117,13 @@ class Split:
         return Features(**rows, union_rows=self.union_rows(index))
 
     def union_rows(self, index: int) -> Int[np.ndarray, " unions"] | None:
-        """Which unions are stored, if not all."""
+        """Returns the indices of the stored unions, or None if all are stored."""
         if self._union_rows is None or self.union_counts[index] == self._all_unions[index]:
             return None
         return self._union_rows[index]
 
     def seen(self, index: int) -> Scene:
-        """The scene of `split[index]`, without reading its features."""
+        """Returns the scene of `split[index]`, without reading its features."""
         scene = self.scene(index)
         return scene if self._detected is None else detected_scene(scene, self._detected[index])
 
@@ -215,7 +215,7 @@ class Store:
         self._annotated = attributes.get("annotated", True)
 
     def identity(self) -> tuple[str | int, ...]:
-        """Changes with anything in the store, where the fingerprint leaves out the test split."""
+        """Returns a key that changes with any part of the store, even the test split."""
         if self._file.driver != "sec2":
             return self.name, self.fingerprint
         file = Path(self._file.filename).stat()

@@ -1,7 +1,7 @@
-"""Writes a feature store so that it can go on after a kill.
+"""Writes a feature store, in a way that can resume after the process is killed.
 
-Every array is given its room in the file at the start. From then on only their contents change,
-never HDF5's own records, and a count of the scenes done follows the data to the disk.
+All arrays are allocated at the start. After that only their contents change, never HDF5's metadata.
+The number of finished scenes is written only after their data is on disk.
 """
 
 import itertools
@@ -38,7 +38,7 @@ class SceneFeatures(NamedTuple):
     detected: Example | None = None
 
 
-# Yields a split's scenes in order, from the given one on.
+# Takes a split's name and a scene's index. Yields the features of that scene and all later ones.
 Extract = Callable[[str, int], Iterable[SceneFeatures]]
 
 
@@ -49,7 +49,7 @@ def write_store(target: Path | IO[bytes], contents: Contents, extract: Extract) 
 
 
 def _reopened(target: Path | IO[bytes]) -> h5py.File:
-    """Without HDF5's own lock, which many clusters lack."""
+    """Opens the file for writing. HDF5's locking is off, as many clusters do not support it."""
     return h5py.File(target, "r+", libver=("v108", "v108"), locking=False)
 
 
@@ -59,9 +59,9 @@ def check_vacant(target: Path, overwrite: bool) -> None:
 
 
 def write_store_file(target: Path, contents: Contents, extract: Extract, overwrite: bool) -> None:
-    """Works in `TARGET.partial`, which takes the target's place once it is whole.
+    """Writes or resumes `TARGET.partial`, and renames it to `target` when it is complete.
 
-    Unfinished work of another kind is discarded only with `overwrite`.
+    A partial file made from other inputs is discarded only with `overwrite`.
     """
     partial, lock = (target.with_name(f"{target.name}.{end}") for end in ("partial", "lock"))
     with exclusive(lock, f"{target}: another process is writing this store"), writing_to(partial):
@@ -83,10 +83,10 @@ def _finish(partial: Path, contents: Contents, extract: Extract, start_over: boo
     total = sum(map(len, contents.dataset.splits.values()))
     size = contents.size()
     check_room(partial, size * (1 - done / max(total, 1)))
-    resumed = f", going on after {done:,} of {total:,} scenes" if done else ""
+    resumed = f", resuming after {done:,} of {total:,} scenes" if done else ""
     _log.info("the store will take up to %s%s", readable_size(size), resumed)
     if not partial.exists():
-        # It gets its name once it can be read, so one that cannot is never taken for empty.
+        # Renamed only once it is readable, so an unreadable partial file always means damage.
         blank = partial.with_name(f"{partial.name}-new")
         try:
             create(blank, contents)
@@ -111,7 +111,7 @@ def _unfinished(partial: Path, start_over: bool) -> tuple[str | None, int]:
     except FileNotFoundError:
         return None, 0
     except (OSError, KeyError, RuntimeError) as error:
-        if getattr(error, "errno", None):  # the system failed, and the file may well be whole
+        if getattr(error, "errno", None):  # a system error; the file itself may be fine
             raise
         if start_over:
             return None, 0
@@ -168,7 +168,7 @@ class _SplitWriter:
         self._detected_unions = int(union_count(np.diff(found), contents.spec.directed).sum())
 
     def add(self, seen: SceneFeatures, now: bool) -> int:
-        """Returns how many scenes it wrote."""
+        """Buffers a scene, and writes the buffer when due. Returns how many scenes it wrote."""
         self._waiting.append(seen)
         for features in filter(None, (seen.annotated, seen.detected and seen.detected.features)):
             self._bytes += features.roi.nbytes + features.union.nbytes
