@@ -30,10 +30,6 @@ Result = TypeVar("Result")
 Sampler = Callable[[Scene], Int[np.ndarray, " unions"] | None]
 
 
-def _every(_: Scene) -> None:
-    return None
-
-
 class Extractor:
     """Uses `network`, or layout features if it is None. Classes are numbered by `vocabulary`."""
 
@@ -114,11 +110,9 @@ class ImageFeatures:
     ) -> None:
         self._extractor, self._network = extractor, extractor.network
         self._image, self._photo, self._detector = image, photo, detector
-        if self._network:
+        if network := self._network:
             assert photo is not None
-            self._feature_maps = feature_maps or self._network.look(
-                photo, image, _uses_rpn(detector)
-            )
+            self._feature_maps = feature_maps or network.look(photo, image, _uses_rpn(detector))
 
     def unions(self, scene: Scene, rows: Int[np.ndarray, " unions"] | None = None) -> np.ndarray:
         pairs = union_pairs(len(scene.boxes), self._extractor.spec.directed)
@@ -129,20 +123,17 @@ class ImageFeatures:
             return np.empty((0, self._extractor.spec.union_dim), self._network.dtype)
         return self._network.unions(self._feature_maps, scene, pairs)
 
-    def features(self, scene: Scene, sampler: Sampler = _every) -> Features:
-        return renumbered_features(self._as_computed(scene, sampler), self._extractor.to_own)
-
-    def _as_computed(self, scene: Scene, sampler: Sampler) -> Features:
-        """Returns the features, with classes still in the detector's own numbering."""
-        rows = sampler(scene)
+    def features(self, scene: Scene, sampler: Sampler | None = None) -> Features:
+        rows = sampler(scene) if sampler else None
         if self._network is None:
             size = np.array([scene.width, scene.height], np.float32)
             roi, logits = layout.of_boxes(scene.boxes, size).astype(np.float16), None
         else:
             roi, logits = self._network.objects(self._feature_maps, scene)
-        return Features(roi, self.unions(scene, rows), logits, union_rows=rows)
+        features = Features(roi, self.unions(scene, rows), logits, union_rows=rows)
+        return renumbered_features(features, self._extractor.to_own)
 
-    def supplied(self, scene: Scene, sampler: Sampler = _every) -> Example:
+    def supplied(self, scene: Scene, sampler: Sampler | None = None) -> Example:
         """Returns the example for detections that each have a label and a score, but no logits."""
         features = self.features(scene, sampler)
         return with_supplied_logits(Example(scene, features), self._extractor.vocabulary)
@@ -164,11 +155,11 @@ class ImageFeatures:
         labels = self._extractor.from_own[found.scene.labels]
         return found._replace(scene=replace(found.scene, labels=labels))
 
-    def detected(self, sampler: Sampler = _every) -> Example:
+    def detected(self, sampler: Sampler | None = None) -> Example:
         scene, logits, per_class = self.detect()
         if logits is None:
             return self.supplied(scene, sampler)
         # A detection keeps the logits of the proposal that it was regressed from.
-        features = self._as_computed(scene, sampler)
+        features = self.features(scene, sampler)
         features = features._replace(detector_logits=logits, boxes_per_class=per_class)
         return Example(scene, renumbered_features(features, self._extractor.to_own))

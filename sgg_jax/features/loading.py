@@ -52,7 +52,7 @@ def stored_network(
     data: bytes, place: object, devices: Devices | None = None, precision: Precision | None = None
 ) -> PhotoNetwork:
     with located(place):
-        return network_for(Weights.from_bytes(data).at(precision), devices)
+        return network_for(Weights.from_bytes(data, precision), devices)
 
 
 def run_network(

@@ -35,7 +35,7 @@ class _Source(NamedTuple):
     """Reads a user's features by scene number. The numbers run through all splits."""
 
     read: Callable[[int], Arrays]
-    place: Callable[[int], object]  # for messages
+    places: Sequence[object]  # where each scene's features come from, for messages
     detected: Sequence[Scene] | None = None  # set if the features are for a detector's boxes
     in_any_order: bool = False  # whether threads may read ahead
     # Only a function can resume: files may have changed, and an iterable may have skipped an item.
@@ -81,7 +81,7 @@ def _write(data: Dataset, source: _Source, target: Path, overwrite: bool) -> Non
         raise SggError("no scene has a box to store features for")
     # Only a scene with a pair shows whether there are unions.
     first = int(np.minimum(counts, 2).argmax())
-    with located(source.place(first)):
+    with located(source.places[first]):
         first_arrays = source.read(first)
         labelled = detected and bool(scenes[first].labels.all())
         spec = spec_of(first_arrays, has_logits="logits" in first_arrays or labelled)
@@ -89,10 +89,10 @@ def _write(data: Dataset, source: _Source, target: Path, overwrite: bool) -> Non
     _log.info("%s", _described(spec, "union" in first_arrays, detected))
 
     def read(number: int) -> SceneFeatures:
-        with located(source.place(number)):
+        with located(source.places[number]):
             arrays = first_arrays if number == first else source.read(number)
             if "logits" in arrays and not spec.detector_logits and counts[number]:
-                raise SggError(f"has `logits`, but {source.place(first)} has none")
+                raise SggError(f"has `logits`, but {source.places[first]} has none")
             example = user_example(scenes[number], arrays, spec, data.vocabulary, detected)
         return SceneFeatures(None, example) if detected else SceneFeatures(example.features)
 
@@ -138,7 +138,7 @@ def _from_files(path: Path, listed: Listed, data: Dataset) -> _Source:
                 for (_, truth), scene in zip(listed, with_boxes, strict=True)
                 if len(scene.boxes)
             )
-    return _Source(read, files.__getitem__, with_boxes, in_any_order=True)
+    return _Source(read, files, with_boxes, in_any_order=True)
 
 
 def _with_own_boxes(
@@ -196,7 +196,7 @@ def _from_function(
         }
         return _as_arrays(function(described), scene)
 
-    return _Source(read, lambda number: _scene_name(listed, number), resumable=True)
+    return _Source(read, _scene_names(listed), resumable=True)
 
 
 def _from_iterable(items: Iterator[Any], listed: Listed) -> _Source:
@@ -213,12 +213,11 @@ def _from_iterable(items: Iterator[Any], listed: Listed) -> _Source:
                 raise SggError(f"the features go on after the dataset's {len(listed):,} scenes")
         return taken.pop(number)
 
-    return _Source(read, lambda number: _scene_name(listed, number))
+    return _Source(read, _scene_names(listed))
 
 
-def _scene_name(listed: Listed, number: int) -> str:
-    split, scene = listed[number]
-    return f"the features of image {scene.image_id!r} of {split}"
+def _scene_names(listed: Listed) -> list[str]:
+    return [f"the features of image {scene.image_id!r} of {split}" for split, scene in listed]
 
 
 def _as_arrays(item: Any, scene: Scene) -> Arrays:

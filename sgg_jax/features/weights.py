@@ -45,23 +45,20 @@ class Weights(NamedTuple):
             digest.update(tensor.data)
         return cls(About(kind, classes, precision, digest.hexdigest()[:16]), tensors)
 
-    def at(self, precision: Precision | None) -> "Weights":
-        about = msgspec.structs.replace(self.about, precision=precision or self.about.precision)
-        return self._replace(about=about)
-
     def to_bytes(self) -> bytes:
         about = np.frombuffer(msgspec.json.encode(self.about), np.uint8)
         return safetensors.numpy.save({**self.tensors, _ABOUT: about})
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Weights":
+    def from_bytes(cls, data: bytes, precision: Precision | None = None) -> "Weights":
+        """Reads the result of `to_bytes`. A given `precision` replaces the stored one."""
         tensors = read_safetensors(data)
         try:
             about = msgspec.json.decode(tensors.pop(_ABOUT).tobytes(), type=About)
         except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
             raise SggError("damaged: it does not say what network it holds") from None
-        weights = cls.of(about.kind, tensors, about.precision, about.classes)
-        if weights.about != about:
+        weights = cls.of(about.kind, tensors, precision or about.precision, about.classes)
+        if weights.about.digest != about.digest:
             raise SggError("damaged: its weights do not match their checksum")
         return weights
 

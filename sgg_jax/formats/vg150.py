@@ -8,7 +8,7 @@ from jaxtyping import Bool, Int, Shaped
 
 from sgg_jax.data.dataset import SPLITS, SceneRecord
 from sgg_jax.data.store.arrays import open_hdf5
-from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
+from sgg_jax.data.vocabulary import read_vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.formats.image_data import CORRUPT_IDS, read_images, usual_val_images
 from sgg_jax.formats.source import Annotations, Source, true_size
@@ -36,7 +36,8 @@ def read(source: Source) -> Annotations:
             images = [image for image in listed if image.image_id not in CORRUPT_IDS]
         if len(images) != len(split):
             raise SggError(f"has {len(split):,} images, but image_data.json {len(listed):,}")
-        _check_classes(names, labels, predicates)
+        _check_classes("labels", labels, len(names.objects))
+        _check_classes("predicates", predicates, len(names.predicates))
         kept = np.flatnonzero(
             _has_rows("box", first_box, last_box, len(boxes))
             & _has_rows("rel", first_row, last_row, len(ends))
@@ -126,14 +127,7 @@ def _has_rows(
     return (first >= 0) & (last >= first)
 
 
-def _check_classes(
-    names: Vocabulary, labels: Int[np.ndarray, " boxes"], predicates: Int[np.ndarray, " relations"]
-) -> None:
-    for name, indices, count in (
-        ("labels", labels, len(names.objects)),
-        ("predicates", predicates, len(names.predicates)),
-    ):
-        if len(wrong := np.flatnonzero((indices < 1) | (indices > count))):
-            raise SggError(
-                f"{name}[{wrong[0]}] is {indices[wrong[0]]}, but the dictionary has 1 to {count}"
-            )
+def _check_classes(name: str, indices: Int[np.ndarray, " rows"], count: int) -> None:
+    if len(wrong := np.flatnonzero((indices < 1) | (indices > count))):
+        row = wrong[0]
+        raise SggError(f"{name}[{row}] is {indices[row]}, but the dictionary has 1 to {count}")
