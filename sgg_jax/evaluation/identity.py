@@ -49,8 +49,8 @@ def identify(scenes: Sequence[Scene], graphs: Sequence[Graph], task: Task) -> Id
     if task != "sgdet":
         own = (snapped(g.boxes, s.boxes) for g, s in zip(graphs, scenes, strict=True))
         given = np.concatenate([*own, *(scene.boxes for scene in scenes)])
-    place, labelled = _numbered(image, given, labels)
-    order = labelled if np.array_equal(boxes, given) else _numbered(image, boxes, labels)[1]
+    place, labelled = box_numbers(image, given, labels)
+    order = labelled if np.array_equal(boxes, given) else box_numbers(image, boxes, labels)[1]
 
     predicted, true = np.split(np.arange(len(image)), [sum(counts[: len(graphs)])])
     # In SGCls the label is a guess, so another label does not make another object.
@@ -63,7 +63,7 @@ def identify(scenes: Sequence[Scene], graphs: Sequence[Graph], task: Task) -> Id
     )
 
 
-def _numbered(
+def box_numbers(
     image: Int[np.ndarray, " boxes"],
     boxes: Float[np.ndarray, "boxes 4"],
     labels: Int[np.ndarray, " boxes"],

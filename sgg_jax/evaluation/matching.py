@@ -73,7 +73,7 @@ class _Triples(NamedTuple):
         return self.boxes[self.rows[index, ::2]]
 
     def take(self, index: np.ndarray) -> "_Triples":
-        return self._replace(image=self.image[index], rows=self.rows[index])
+        return self._replace(image=self.image[index], rows=self.rows.take(index, axis=0))
 
 
 def match(
@@ -88,7 +88,9 @@ def match(
     # Equal scores go by the subject's box, the object's box and the predicate.
     ties = _pair_codes(identities.order[guess.rows[:, ::2]], len(guess.boxes) + len(truth.boxes))
     ties = ties * (guess.rows[:, 1].max(initial=0) + 1) + guess.rows[:, 1]
-    guess = guess.take(np.lexsort((ties, -scores, guess.image)))
+    # One key for the image and the score sorts much faster than two.
+    score_rank = np.unique(-scores, return_inverse=True)[1]
+    guess = guess.take(np.lexsort((ties, guess.image * len(scores) + score_rank)))
     best = _best_of_each_pair(guess, identities, protocol.per_pair)
     annotated = protocol.task != "sgdet" and _on_annotated_pair(guess, truth, identities)
     lists = best, np.ones(len(best), bool), best & annotated
@@ -174,15 +176,17 @@ def _same_classes(
 ) -> Iterator[tuple[Int[np.ndarray, " matches"], Int[np.ndarray, " matches"]]]:
     """Every (guess, truth) of one image and the same three classes, a bounded number at a time."""
     guessed, true = (triple_codes(class_triples(t.rows, t.labels)) for t in (guess, truth))
-    # Renumbered, so that an image fits in the key too. The last stands for any other classes.
-    known, true = np.unique(np.append(true, np.iinfo(np.int64).max), return_inverse=True)
+    # The codes are renumbered from 0, so that the image's number fits in the same key.
+    known, true = np.unique(true, return_inverse=True)
     place = np.searchsorted(known, guessed)
-    guess_key = guess.image * len(known) + np.where(known[place] == guessed, place, true[-1])
-    truth_key = truth.image * len(known) + true[:-1]
+    candidates = np.flatnonzero(known.take(place, mode="clip") == guessed)
+    guess_key = guess.image[candidates] * len(known) + place[candidates]
+    truth_key = truth.image * len(known) + true
     by_key = np.argsort(truth_key)
     first, end = (np.searchsorted(truth_key[by_key], guess_key, side) for side in ("left", "right"))
     starts = offsets(end - first)
     cuts = np.searchsorted(starts, np.arange(_MATCHES_AT_ONCE, starts[-1], _MATCHES_AT_ONCE))
     for low, high in itertools.pairwise([0, *cuts, len(first)]):
         rows = np.repeat(np.arange(low, high), (end - first)[low:high])
-        yield rows, by_key[np.arange(starts[low], starts[high]) - starts[rows] + first[rows]]
+        within = np.arange(starts[low], starts[high]) - starts[rows]
+        yield candidates[rows], by_key[first[rows] + within]

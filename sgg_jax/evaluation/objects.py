@@ -8,7 +8,7 @@ import numpy as np
 from sgg_jax.config.schema import Task
 from sgg_jax.data.scenes import Scene
 from sgg_jax.evaluation.graphs import Graph
-from sgg_jax.evaluation.identity import place_in_group, snapped
+from sgg_jax.evaluation.identity import box_numbers, place_in_group, snapped
 from sgg_jax.evaluation.matching import IOU_THRESHOLD
 from sgg_jax.ops.boxes import extent
 
@@ -75,8 +75,7 @@ def _right_labels(scene: Scene, graph: Graph) -> float:
 def _without_copies(found: np.ndarray, true: np.ndarray) -> np.ndarray:
     """Keeps the best copy of each box, or as many as are annotated, in an order of their own."""
     rows = np.concatenate([found[np.argsort(-found["score"], kind="stable")], true])
-    places = np.column_stack([rows["image"], rows["box"]])
-    group = np.unique(places, axis=0, return_inverse=True)[1].ravel()
+    group = box_numbers(rows["image"], rows["box"], rows["label"])[0]
     own, allowed = group[: len(found)], np.bincount(group[len(found) :], minlength=len(rows))
     kept = np.flatnonzero(place_in_group(own) < allowed[own].clip(min=1))
     return rows[kept[np.argsort(own[kept], kind="stable")]]
