@@ -4,26 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sgg_jax.comparison.comparing import compare
-    from sgg_jax.config.loading import load_config
-    from sgg_jax.errors import SggError
-    from sgg_jax.evaluation.prediction_files import evaluate_predictions
-    from sgg_jax.features.extraction import extract_store
-    from sgg_jax.features.user_store import store_features
-    from sgg_jax.formats.conversion import convert
-    from sgg_jax.report.drawing import draw_graph
-    from sgg_jax.report.page import write_report
-    from sgg_jax.runs.imported import import_checkpoint
-    from sgg_jax.runs.loading import load_run
-    from sgg_jax.runs.photos import predict_photos
-    from sgg_jax.runs.run import Run
-    from sgg_jax.training.starting import train
-
-__all__ = [
-    "Run", "SggError", "compare", "convert", "draw_graph", "evaluate_predictions", "extract_store",
-    "import_checkpoint", "load_config", "load_run", "predict_photos", "store_features", "train",
-    "write_report",
-]  # fmt: skip
+    from sgg_jax.comparison.comparing import compare as compare
+    from sgg_jax.config.loading import load_config as load_config
+    from sgg_jax.errors import SggError as SggError
+    from sgg_jax.evaluation.prediction_files import evaluate_predictions as evaluate_predictions
+    from sgg_jax.features.extraction import extract_store as extract_store
+    from sgg_jax.features.user_store import store_features as store_features
+    from sgg_jax.formats.conversion import convert as convert
+    from sgg_jax.report.drawing import draw_graph as draw_graph
+    from sgg_jax.report.page import write_report as write_report
+    from sgg_jax.runs.imported import import_checkpoint as import_checkpoint
+    from sgg_jax.runs.loading import load_run as load_run
+    from sgg_jax.runs.photos import predict_photos as predict_photos
+    from sgg_jax.runs.run import Run as Run
+    from sgg_jax.training.starting import train as train
 
 # Loaded on first use, so that `--help` and scoring a file never wait for JAX.
 _MODULES = {
@@ -42,6 +36,7 @@ _MODULES = {
     "train": "training.starting",
     "write_report": "report.page",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

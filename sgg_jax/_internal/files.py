@@ -26,13 +26,9 @@ MAX_JSON_BYTES = 2 << 30
 _UNREADABLE = (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error)
 
 
-def _is_packed(path: Path) -> bool:
-    return path.suffix == ".gz"
-
-
 def open_file(path: Path, mode: str) -> Any:
     """Opens a file, through gzip if its name ends in .gz."""
-    opener: Any = gzip.open if _is_packed(path) else open
+    opener: Any = gzip.open if path.suffix == ".gz" else open
     return opener(path, mode)
 
 
@@ -85,19 +81,17 @@ def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
 def read_json(path: Path, kind: type[T]) -> T:
     with _reading(path) as file, located(path):
         if _unpacked_size(path) > MAX_JSON_BYTES:
-            raise SggError(f"over {MAX_JSON_BYTES:,} bytes long" + " unpacked" * _is_packed(path))
+            unpacked = " unpacked" if path.suffix == ".gz" else ""
+            raise SggError(f"over {MAX_JSON_BYTES:,} bytes long{unpacked}")
         return _decode(file.read().decode(), kind)
 
 
 def _unpacked_size(path: Path) -> int:
-    """Counts a packed file's bytes up to just past the limit, and keeps none of them."""
-    if not _is_packed(path):
+    """Returns the file's size. A .gz file is measured unpacked, up to just past the limit."""
+    if path.suffix != ".gz":
         return path.stat().st_size
-    size = 0
-    with open_file(path, "rb") as file:
-        while size <= MAX_JSON_BYTES and (block := file.read(1 << 20)):
-            size += len(block)
-    return size
+    with gzip.open(path) as file:
+        return file.seek(MAX_JSON_BYTES + 1)  # stops at the end, and keeps nothing in memory
 
 
 def read_arrays(path: Path, needed: Sequence[str]) -> "dict[str, np.ndarray]":

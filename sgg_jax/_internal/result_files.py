@@ -11,7 +11,6 @@ from sgg_jax.errors import SggError
 
 Kind = Literal["scores", "predictions", "uncertainty", "report"]
 Output = tuple[str | Path | None, Kind | None]  # with no kind, the caller decides about replacing
-REPORT_SUFFIXES = "md", "tex", "csv", "html"
 
 # Our own keys, in our own order and spacing. Other tools' files of the same format differ in these.
 _OBJECTS = rb'\{"image_id":[^\n]*?,"boxes":\[[^"]*\],"labels":\['
@@ -25,10 +24,6 @@ _STARTS: dict[Kind, bytes] = {
     ),
 }
 _BYTES_READ = 1 << 17  # more than the boxes and labels of an image at the limit
-
-
-def report_files(folder: str | Path) -> list[Output]:
-    return [(Path(folder, f"comparison.{suffix}"), "report") for suffix in REPORT_SUFFIXES]
 
 
 def check_outputs(outputs: Iterable[Output], inputs: Iterable[str | Path | None] = ()) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import sgg_jax
-from sgg_jax._internal.result_files import check_outputs, report_files
 from sgg_jax.cli import flags as shared
 
 
@@ -26,21 +25,15 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--metrics", type=shared.words, metavar="R@50,mR@50", help="the tables' columns")
     add("--vrd", type=int, metavar="K", help="VRD's protocol: K predicates a pair")
     add("--samples", type=int, default=10, metavar="M", help="for oracle recall; default: 10")
-    add("--trust-code", **shared.TRUST_CODE)
+    shared.add_trust_code(add)
     parser.epilog = "Change every config with --config.KEY=VALUE, such as --config.data=STORE."
     flags, changes = shared.parse_with_config(parser, argv)
-    options = "seeds", "data", "split", "effects", "adjust", "metrics", "vrd", "samples"
-    check_outputs(report_files(flags.out))
-    comparison = sgg_jax.compare(
-        flags.models,
-        flags.out,
-        changes=changes,
-        trust_code=bool(flags.trust_code),
-        **{key: getattr(flags, key) for key in options},
-    )
 
     from sgg_jax.report.comparison_tables import as_text
+    from sgg_jax.report.page import check_report_folder
 
+    check_report_folder(flags.out)
+    comparison = sgg_jax.compare(**vars(flags), changes=changes)
     print(as_text(comparison), flush=True)
     page = sgg_jax.write_report(comparison, flags.out)
     print(f"\nwrote {page}, with the tables beside it as .md, .tex and .csv")

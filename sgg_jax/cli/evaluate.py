@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, get_args
 import sgg_jax
 from sgg_jax._internal.outputs import write_json
 from sgg_jax._internal.result_files import check_outputs
-from sgg_jax.cli.flags import ADJUSTMENT, TRUST_CODE, seeds
-from sgg_jax.config.schema import Baseline, EffectKind, Subtract, Task
+from sgg_jax.cli.flags import add_model_flags, seeds
+from sgg_jax.config.schema import Baseline, Subtract, Task
 
 if TYPE_CHECKING:
     from sgg_jax.evaluation.metrics import Evaluation
 
 _log = logging.getLogger(__name__)
-_Scored = tuple["Evaluation", dict[str, object]]
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
@@ -32,16 +31,11 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         add("--data", metavar="STORE", help="default: the store trained on"),
         add("--photos", metavar="DATASET", help="for SGDet: the store's dataset, if it has moved"),
         add("--split", help="default: test"),
-        add("--effect", choices=get_args(EffectKind), type=str.lower, help="default: the config's"),
+        *add_model_flags(add),
         add("--effect-baseline", choices=get_args(Baseline), help="what replaces the features"),
         add("--effect-subtract", choices=get_args(Subtract), help="what the effect subtracts"),
-        add("--adjustment", **ADJUSTMENT),
-        add("--curve", action="store_const", const=True, help="also score every such strength"),
-        add("--fusion", help="another fusion in place of the run's own"),
-        add("--trust-code", **TRUST_CODE),
-        add(
-            "--unfinished", action="store_const", const=True, help="score a run that stopped early"
-        ),
+        add("--curve", action="store_true", help="also score every strength of logit adjustment"),
+        add("--unfinished", action="store_true", help="score a run that stopped early"),
         add("--batch-size", type=int, help="images at a time, over all devices"),
         add("--seeds", type=seeds, metavar="0,1,2", help="one prediction each; adds oracle recall"),
         add("--save-predictions", metavar="FILE", help="also write a predictions file"),
@@ -56,7 +50,7 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     flags = parser.parse_args(argv)
     is_run = flags.workdir is not None
     for action in for_files if is_run else for_runs:
-        if getattr(flags, action.dest) is not None:
+        if getattr(flags, action.dest) != action.default:
             mode = "--workdir" if is_run else "--predictions"
             parser.error(f"{action.option_strings[0]} would be ignored with {mode}")
     if not is_run and not (flags.annotations and flags.task):
@@ -71,11 +65,16 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         ],
         (flags.predictions, flags.annotations, flags.vocabulary, flags.zero_shot),
     )
-    _report(*(_score_run(flags) if is_run else _score_file(flags)), flags)
+    if is_run:
+        _report(*_score_run(flags), flags)
+    else:
+        options = "predictions", "annotations", "task", "vocabulary", "zero_shot", "vrd"
+        evaluation = sgg_jax.evaluate_predictions(**{key: getattr(flags, key) for key in options})
+        _report(evaluation, {"task": flags.task}, flags)
 
 
-def _score_run(flags: Namespace) -> _Scored:
-    run = sgg_jax.load_run(flags.workdir, flags.fusion, trust_code=bool(flags.trust_code))
+def _score_run(flags: Namespace) -> tuple["Evaluation", dict[str, object]]:
+    run = sgg_jax.load_run(flags.workdir, flags.fusion, trust_code=flags.trust_code)
     effect = run.effect(flags.effect, flags.effect_baseline, flags.effect_subtract)
     if flags.adjustment is not None:
         run = run.adjusted(flags.adjustment, effect, flags.data)
@@ -89,10 +88,10 @@ def _score_run(flags: Namespace) -> _Scored:
         zero_shot=flags.zero_shot,
         batch_size=flags.batch_size,
         seeds=flags.seeds,
-        curve=bool(flags.curve),
+        curve=flags.curve,
         save_predictions=flags.save_predictions,
         save_uncertainty=flags.save_uncertainty,
-        unfinished=bool(flags.unfinished),
+        unfinished=flags.unfinished,
     )
     strength = run.strength(effect, flags.data)
     return evaluation, {
@@ -104,18 +103,6 @@ def _score_run(flags: Namespace) -> _Scored:
         "step": run.step,
         **({"unfinished_at": run.stopped_at} if run.stopped_at else {}),
     }
-
-
-def _score_file(flags: Namespace) -> _Scored:
-    evaluation = sgg_jax.evaluate_predictions(
-        flags.predictions,
-        flags.annotations,
-        flags.task,
-        flags.vocabulary,
-        flags.zero_shot,
-        flags.vrd,
-    )
-    return evaluation, {"task": flags.task}
 
 
 def _report(evaluation: "Evaluation", about: dict[str, object], flags: Namespace) -> None:

@@ -1,8 +1,10 @@
 """Flags that several commands share."""
 
-from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from typing import Any, Literal
+from argparse import Action, ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from typing import Literal, get_args
+
+from sgg_jax.config.schema import EffectKind
 
 _PREFIX = "--config."
 
@@ -19,24 +21,27 @@ def strength(text: str) -> float | Literal["auto"]:
     return "auto" if text.lower() == "auto" else 0.0 if text.lower() == "off" else float(text)
 
 
-ADJUSTMENT: dict[str, Any] = {
-    "type": strength,
-    "metavar": "auto|off|STRENGTH",
-    "help": "logit adjustment; auto chooses it on validation data; default: the config's",
-}
-TRUST_CODE: dict[str, Any] = {
-    "action": "store_const",
-    "const": True,
-    "help": "run the code of a run that someone else trained",
-}
+def add_trust_code(add: Callable[..., Action]) -> Action:
+    return add("--trust-code", action="store_true", help="allow the code in someone else's run")
+
+
+def add_model_flags(add: Callable[..., Action]) -> list[Action]:
+    """Adds the flags that say how a trained run is loaded and predicts."""
+    adjusting = "logit adjustment; auto chooses it on validation data; default: the config's"
+    return [
+        add("--effect", choices=get_args(EffectKind), type=str.lower, help="default: the config's"),
+        add("--adjustment", type=strength, metavar="auto|off|STRENGTH", help=adjusting),
+        add("--fusion", help="another fusion in place of the run's own"),
+        add_trust_code(add),
+    ]
 
 
 def parse_with_config(
     parser: ArgumentParser, argv: Sequence[str]
 ) -> tuple[Namespace, dict[str, str]]:
-    """The flags, and the value of each `--config.KEY`."""
+    """Returns the ordinary flags, and separately the value of each `--config.KEY`."""
     named = dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith(_PREFIX))
     for flag in named:
         parser.add_argument(flag, dest=flag)
     flags = parser.parse_intermixed_args(argv)
-    return flags, {flag.removeprefix(_PREFIX): getattr(flags, flag) for flag in named}
+    return flags, {flag.removeprefix(_PREFIX): vars(flags).pop(flag) for flag in named}

@@ -3,12 +3,10 @@
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
 
 import sgg_jax
 from sgg_jax._internal.result_files import check_outputs
-from sgg_jax.cli.flags import ADJUSTMENT, TRUST_CODE, seeds
-from sgg_jax.config.schema import EffectKind
+from sgg_jax.cli.flags import add_model_flags, seeds
 
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
@@ -19,10 +17,7 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--boxes", metavar="FILE", help="each photo's boxes, one photo a line")
     add("--detector", help="own or owlvit; default: the run's own, if it has one")
     add("--max-detections", type=int, metavar="N", help="default: 80")
-    add("--effect", choices=get_args(EffectKind), type=str.lower, help="default: the config's")
-    add("--adjustment", **ADJUSTMENT)
-    add("--fusion", help="another fusion in place of the run's own")
-    add("--trust-code", **TRUST_CODE)
+    add_model_flags(add)
     add("--seeds", type=seeds, default=[0], metavar="0,1,2", help="with PUM, one prediction each")
     add("--top-k", type=int, default=100, metavar="K", help="triples a photo; default: 100")
     add("--draw", type=int, default=10, metavar="K", help="triples a picture; 0 for no pictures")
@@ -38,7 +33,7 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         check_no_results(file, pictures=flags.draw > 0)
 
     options = "boxes", "detector", "max_detections", "effect", "seeds", "top_k"
-    run = sgg_jax.load_run(flags.run, flags.fusion, trust_code=bool(flags.trust_code))
+    run = sgg_jax.load_run(flags.run, flags.fusion, trust_code=flags.trust_code)
     if flags.adjustment is not None:
         run = run.adjusted(flags.adjustment, flags.effect)
     graphs = sgg_jax.predict_photos(

@@ -1,9 +1,7 @@
 """A finished comparison."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -42,9 +40,6 @@ class Row:
         return Interval.of(
             (self.recalls.metrics[metric] - other.recalls.metrics[metric]).clip(-100, 100)
         )
-
-    def mean(self, read: Callable[[Evaluation], Any]) -> np.ndarray:
-        return np.mean([read(evaluation) for evaluation in self.evaluations], axis=0)
 
 
 @dataclass(frozen=True)

@@ -46,9 +46,6 @@ class Graph:
             "triples": [[s, vocabulary.predicates[p - 1], o, score] for (s, p, o), score in rows],
         }
 
-    def line(self, vocabulary: Vocabulary) -> bytes:
-        return msgspec.json.encode(self.record(vocabulary)) + b"\n"
-
 
 class _GraphRecord(ObjectsRecord, gc=False):
     triples: list[tuple[BoxIndex, str, BoxIndex, Score]]

@@ -20,15 +20,12 @@ class PredictionFiles(NamedTuple):
 
     def add_graph(self, graph: Graph, vocabulary: Vocabulary) -> None:
         if self.graphs is not None:
-            self.graphs.write(graph.line(vocabulary))
+            self.graphs.write(msgspec.json.encode(graph.record(vocabulary)) + b"\n")
 
     def add_predictions(self, predictions: Sequence[Prediction], vocabulary: Vocabulary) -> None:
         if self.uncertainty is not None:
             record = uncertainty_record(predictions, vocabulary)
             self.uncertainty.write(msgspec.json.encode(record) + b"\n")
-
-
-NO_FILES = PredictionFiles()
 
 
 @contextmanager

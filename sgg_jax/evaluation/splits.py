@@ -1,7 +1,7 @@
 """Scores a model on a split of a store."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -20,7 +20,7 @@ from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import KS, Evaluation, evaluate_graphs
 from sgg_jax.evaluation.predictions import Prediction, for_each_seed, softmax_draws, to_graph
-from sgg_jax.evaluation.saving import NO_FILES, PredictionFiles
+from sgg_jax.evaluation.saving import PredictionFiles
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.models.building import Variables
@@ -37,7 +37,7 @@ class Request:
     curve: bool = False  # the recalls at every strength of adjustment, under the first seed
     matches: bool = False  # each true relation's ranks
     batch_size: int | None = None
-    files: PredictionFiles = NO_FILES
+    files: PredictionFiles = field(default_factory=PredictionFiles)
 
 
 @dataclass(frozen=True)

@@ -33,16 +33,10 @@ def metrics_side_by_side(comparison: Comparison, metrics: Sequence[str] | None =
             if key not in row.by_seed:
                 continue
             mean, low, high = row.interval(key)
-            axes.plot(
-                [low, high],
-                [place] * 2,
-                color=colour[row.name],
-                lw=6,
-                alpha=0.3,
-                solid_capstyle="butt",
-            )
-            axes.plot(row.by_seed[key], [place] * len(row.runs), "|", color=colour[row.name], ms=10)
-            axes.plot(mean, place, "o", color=colour[row.name], ms=5)
+            tint = colour[row.name]
+            axes.plot([low, high], [place] * 2, color=tint, lw=6, alpha=0.3, solid_capstyle="butt")
+            axes.plot(row.by_seed[key], [place] * len(row.runs), "|", color=tint, ms=10)
+            axes.plot(mean, place, "o", color=tint, ms=5)
             axes.annotate(
                 f"{mean:.1f}", (high, place), (7, 0), textcoords="offset points", va="center"
             )
@@ -59,9 +53,8 @@ def predicate_gain(comparison: Comparison, row: str, baseline: str | None = None
     new, old = comparison[row], comparison[baseline] if baseline else comparison.rows[0]
     counted = new.evaluations[0].per_predicate
     tested = np.flatnonzero([counted[name].relations for name in comparison.predicates])
-    order = tested[np.argsort(-comparison.training_counts[tested], kind="stable")][
-        :_MOST_PREDICATES
-    ]
+    commonest_first = np.argsort(-comparison.training_counts[tested], kind="stable")
+    order = tested[commonest_first[:_MOST_PREDICATES]]
     gains = new.recalls.by_predicate - old.recalls.by_predicate
     found = [Interval.of(gains[:, index]) for index in order]
     value, low, high = np.transpose(found)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jinja2
-from tabulate import tabulate
 
 from sgg_jax.comparison.bootstrap import CONFIDENCE, RESAMPLES, Interval
 from sgg_jax.comparison.results import Comparison, Row
@@ -97,11 +96,8 @@ def as_markdown(comparison: Comparison) -> str:
 
     parts = [escaped(subject(comparison))]
     for caption, rows in tables(comparison):
-        cells, sides = [list(map(escaped, row)) for row in rows], ["right"] * len(rows[0])
-        table = tabulate(
-            cells, "firstrow", "pipe", colalign=["left", *sides[1:]], disable_numparse=True
-        )
-        parts += [f"{escaped(caption)}:", table]
+        header, *body = (list(map(escaped, row)) for row in rows)
+        parts += [f"{escaped(caption)}:", aligned(body, "pipe", header)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sgg_jax._internal.outputs import written_whole
-from sgg_jax._internal.result_files import check_outputs, report_files
+from sgg_jax._internal.result_files import check_outputs
 from sgg_jax.comparison.bootstrap import CONFIDENCE
 from sgg_jax.comparison.results import Comparison
 from sgg_jax.config.schema import Settings
@@ -28,18 +28,30 @@ _TYPICAL_BOXES = 8
 _Section = tuple[str, str, list[Figure]]  # a title, an explanation and figures
 
 
+def as_html(comparison: Comparison) -> str:
+    return rendered("comparison.html", comparison, sections=_sections(comparison), as_svg=_as_svg)
+
+
+_FORMATS = {"md": as_markdown, "tex": as_latex, "csv": as_csv, "html": as_html}
+
+
+def check_report_folder(out: str | Path) -> None:
+    """Raises if a report in `out` would replace a file that is not an earlier report."""
+    check_outputs((Path(out, f"comparison.{suffix}"), "report") for suffix in _FORMATS)
+
+
 def write_report(comparison: Comparison, out: str | Path) -> Path:
-    """Writes comparison.html, .md, .tex and .csv in `out`, and returns the first's path."""
-    check_outputs(report_files(out))
-    formats = {"md": as_markdown, "tex": as_latex, "csv": as_csv, "html": as_html}
-    for suffix, render in formats.items():
+    """Writes comparison.html, .md, .tex and .csv, and returns the path of the HTML page.
+
+    Args:
+        comparison: The result of `compare`.
+        out: The folder to write to. An earlier report there is replaced.
+    """
+    check_report_folder(out)
+    for suffix, render in _FORMATS.items():
         with written_whole(path := Path(out, f"comparison.{suffix}").expanduser()) as scratch:
             scratch.write_text(render(comparison), "utf-8")
     return path
-
-
-def as_html(comparison: Comparison) -> str:
-    return rendered("comparison.html", comparison, sections=_sections(comparison), as_svg=_as_svg)
 
 
 def _as_svg(figure: Figure) -> str:

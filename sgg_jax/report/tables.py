@@ -7,10 +7,10 @@ from tabulate import tabulate
 from sgg_jax.evaluation.metrics import KS, Evaluation
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Returns a table with its first column to the left, and the others to the right."""
+def aligned(rows: Sequence[Sequence[str]], style: str = "plain", header: Sequence[str] = ()) -> str:
+    """Returns a table with its first column aligned left, and the others aligned right."""
     sides = ["left", *["right"] * (len(rows[0]) - 1)]
-    return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True)
+    return tabulate(rows, header, style, colalign=sides, disable_numparse=True)
 
 
 def metrics_table(evaluation: Evaluation) -> str:
