@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from sgg_jax.runs.run import Run as Run
     from sgg_jax.training.starting import train as train
 
-# Loaded on first use, so that `--help` and scoring a file never wait for JAX.
+# Imported on first use, so that `--help` and scoring a file do not import JAX.
 _MODULES = {
     "Run": "runs.run",
     "SggError": "errors",

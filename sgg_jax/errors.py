@@ -1,4 +1,4 @@
-"""The error that users are meant to read."""
+"""The error type for users, and helpers that build its messages."""
 
 import re
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ _LONGEST_MESSAGE = 4000
 
 
 class SggError(Exception):
-    """A fault in a file, a config or a run. Commands print it as one line."""
+    """A problem with a file, a config or a run. Commands print it as one line."""
 
     def __init__(self, message: str) -> None:
-        # A message may quote a user's value of any length. Its two ends say where and why.
+        # A message may quote a user's value of any length. The start and the end are kept.
         super().__init__(shortened(message, _LONGEST_MESSAGE))
 
 
@@ -22,7 +22,7 @@ def shortened(text: str, length: int) -> str:
 
 @contextmanager
 def needing(extra: str, purpose: str) -> Iterator[None]:
-    """Wraps the import of an optional dependency."""
+    """Turns a failed import of an optional dependency into an error that names its extra."""
     try:
         yield
     except ModuleNotFoundError as error:

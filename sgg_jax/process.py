@@ -20,11 +20,11 @@ _NO_LIMIT, _ZSTANDARD = -1, b"\x28\xb5\x2f\xfd"
 
 
 def tune_process() -> None:
-    """Suits the process to its devices. Call it before JAX first computes anything."""
+    """Sets up the compilation cache, and XLA or malloc. Call it before JAX computes anything."""
     _keep_compiled_code()
     if importlib.util.find_spec("jax_plugins") and os.environ.get("JAX_PLATFORMS") != "cpu":
-        # Tuning Triton's products doubles the time to compile, and cuBLAS's are as fast here.
-        # The user's own flags come last, and so win.
+        # Tuning Triton's matrix products doubles the compile time, and cuBLAS is as fast here.
+        # The user's own flags come last, so they override this one.
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {flags}"
     elif platform.libc_ver()[0] == "glibc":
@@ -32,14 +32,14 @@ def tune_process() -> None:
 
 
 def _keep_compiled_code() -> None:
-    """The user's own JAX variables win."""
+    """Turns on JAX's compilation cache. Any JAX variable that the user has set is kept."""
     folder = platformdirs.user_cache_path("sgg-jax") / "compiled"
     is_ours = os.environ.get("JAX_COMPILATION_CACHE_DIR", str(folder)) == str(folder)
     limit = 2 << 30
     with suppress(OSError):
         if is_ours:
             folder.mkdir(parents=True, exist_ok=True)
-            # JAX locks the folder to keep to a limit.
+            # JAX needs file locks to enforce a size limit.
             limit = limit if has_file_locks(folder) else _NO_LIMIT
     options = {
         "jax_compilation_cache_dir": str(folder),
@@ -58,9 +58,10 @@ def _keep_compiled_code() -> None:
 
 
 def _repair_cache(folder: Path) -> None:
-    """Gives each entry a time of last use, without which JAX adds nothing to a limited cache.
+    """Adds each missing last-use file, and deletes the entry instead if it is incomplete.
 
-    An entry has none if it was written with no limit, or was cut off by a kill or a full disk.
+    If any such file is missing, JAX cannot add to a cache that has a size limit. It is missing if
+    the entry was written with no limit, or was cut off by a kill or a full disk.
     """
     names = {path.name for path in folder.iterdir()}
     for name in names:
@@ -73,7 +74,7 @@ def _repair_cache(folder: Path) -> None:
 
 
 def _is_cut_off(entry: bytes) -> bool:
-    """JAX packs an entry with zlib, or with Zstandard where that is installed."""
+    """Whether a zlib entry is incomplete. Zstandard entries are not checked."""
     try:
         return not (entry.startswith(_ZSTANDARD) or zlib.decompress(entry))
     except zlib.error:
@@ -84,13 +85,14 @@ def _reuse_freed_memory() -> None:
     """Stops glibc from returning large blocks to the system.
 
     XLA on a CPU allocates its scratch memory anew for every step, and faulting those pages in
-    again takes over a third of a step at the paper's widths. A GPU has nothing to gain, and its
-    compiler's threads would queue for the one arena.
+    again takes over a third of a step at the paper's widths. On a GPU this would not help, and the
+    compiler's threads would wait for the single malloc arena.
     """
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_ARENA_MAX, 1)  # other arenas cannot hold large blocks
     # A freed block is often a few bytes too small for the next aligned request of its size, so
-    # several pile up, which the largest must not. Before 2.35, glibc refuses such a threshold.
+    # spare blocks pile up. Blocks over the threshold are therefore still returned to the system.
+    # glibc before 2.35 refuses so high a threshold, and then all blocks are kept.
     if not mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED):
         mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,4 +1,4 @@
-"""Reading JSON and NumPy archives, with errors that name the place."""
+"""Reading JSON and NumPy archives, with errors that name the file and line."""
 
 import codecs
 import gzip
@@ -41,7 +41,7 @@ def _decode(text: str, kind: type[T]) -> T:
 
 
 def _explained(cause: str, text: str) -> str:
-    """Shows what stands at the byte that msgspec names, such as a NaN."""
+    """Replaces the byte offset in msgspec's message by the text there, such as a NaN."""
     if found := re.fullmatch(r"(JSON is malformed.*) \(byte (\d+)\)", cause):
         before = text.encode()[: int(found[2])].decode(errors="ignore")
         line = f" on line {len(f'{before}.'.splitlines())}" * ("\n" in text)
@@ -50,11 +50,11 @@ def _explained(cause: str, text: str) -> str:
 
 
 def read_lines(path: Path, errors: str = "strict") -> Iterator[tuple[str, str]]:
-    """Yields `FILE:LINE` and the text of each line that is not blank. `errors` is `decode`'s."""
+    """Yields `FILE:LINE` and the text of each non-blank line. `errors` goes to `decode`."""
     number = 1
     if not path.exists():
         raise SggError(f"{path}: no such file")
-    # Split as bytes, at any kind of line end, so that a fault in decoding has its own line.
+    # Lines are split before they are decoded, so that a decoding error names the right line.
     with io.TextIOWrapper(open_file(path, "rb"), "latin-1") as file:
         try:
             while line := file.readline(MAX_LINE_BYTES + 1):
@@ -110,14 +110,14 @@ def read_arrays(path: Path, needed: Sequence[str]) -> "dict[str, np.ndarray]":
 
 
 def stream_json(path: Path, kind: type[T]) -> Iterator[T]:
-    """Yields the entries of a file that is one list, however long."""
+    """Yields the entries of a JSON list, without loading the whole file."""
     with _reading(path) as file:
         for index, value in enumerate(ijson.items(file, "item", use_float=True)):
             yield converted(value, kind, f"{path}: entry {index}")
 
 
 def stream_json_members(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
-    """Yields the keys and values of a file that is one object, however long."""
+    """Yields the keys and values of a JSON object, without loading the whole file."""
     with _reading(path) as file:
         for key, value in ijson.kvitems(file, "", use_float=True):
             yield key, converted(value, kind, f"{path}: entry {key!r}")
@@ -132,7 +132,7 @@ def converted(value: object, kind: type[T], place: str) -> T:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[IO[bytes]]:
-    """The file from after its byte-order mark, if it has one."""
+    """Opens a JSON file, skips any byte-order mark, and turns read errors into `SggError`."""
     if not path.exists():
         raise SggError(f"{path}: no such file")
     try:

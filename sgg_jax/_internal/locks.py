@@ -14,7 +14,7 @@ _LEASE_SECONDS = 60.0  # no less than the time for which NFS caches a file's att
 
 
 def has_file_locks(folder: Path) -> bool:
-    """Lustre is often mounted without `flock`, and NFS has none without its lock daemon."""
+    """Whether `flock` works in the folder. It often does not on Lustre and NFS."""
     if sys.platform == "win32":
         return True
     import fcntl
@@ -29,7 +29,7 @@ def has_file_locks(folder: Path) -> bool:
 
 @contextmanager
 def exclusive(lock: Path, busy: str) -> Iterator[None]:
-    """Fails with `busy` if another process is inside. A killed process's lock does not count."""
+    """Holds the lock, or raises the message `busy` if another live process holds it."""
     import filelock  # slow to import
 
     lock.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def exclusive(lock: Path, busy: str) -> Iterator[None]:
         if has_file_locks(lock.parent):
             held, left_behind = filelock.FileLock(lock).acquire(blocking=False), [lock]
         else:
-            # Its holder renews a lease. One that stays unchanged is a killed process's.
+            # A live holder keeps renewing the lease, so an unchanged one is from a killed process.
             lease = lock.with_name(f"{lock.name}.lease")
             if lease.exists():
                 _log.info("waiting up to %.0f s to see if %s is in use", _LEASE_SECONDS, lease)
@@ -51,5 +51,5 @@ def exclusive(lock: Path, busy: str) -> Iterator[None]:
             yield
         finally:
             for file in left_behind:
-                with suppress(PermissionError):  # Windows keeps an open file
+                with suppress(PermissionError):  # Windows cannot delete an open file
                     file.unlink(missing_ok=True)

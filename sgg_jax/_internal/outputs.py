@@ -1,4 +1,4 @@
-"""Writing files whole or not at all."""
+"""Writes files atomically: completely or not at all."""
 
 import os
 import secrets
@@ -29,7 +29,7 @@ def check_room(path: Path, needed: float) -> None:
 
 
 def replace_durably(scratch: Path, target: Path) -> None:
-    """The data reaches the disk before its name does, or a power cut could leave an empty file."""
+    """Syncs `scratch` to disk and then renames it, so a power cut cannot leave an empty file."""
     with scratch.open("r+b") as file:
         os.fsync(file.fileno())
     scratch.replace(target)
@@ -37,7 +37,7 @@ def replace_durably(scratch: Path, target: Path) -> None:
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """The system's error for a full disk names no file."""
+    """Adds `path` to an `OSError` that names no file, such as the one for a full disk."""
     try:
         yield
     except OSError as error:

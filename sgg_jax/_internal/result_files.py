@@ -1,4 +1,4 @@
-"""Decides whether a result may be written to a path. It replaces only an earlier result of ours."""
+"""Checks output paths, so that a result overwrites only an earlier result of the same kind."""
 
 import re
 import zlib
@@ -10,9 +10,9 @@ from sgg_jax._internal.files import open_file
 from sgg_jax.errors import SggError
 
 Kind = Literal["scores", "predictions", "uncertainty", "report"]
-Output = tuple[str | Path | None, Kind | None]  # with no kind, the caller decides about replacing
+Output = tuple[str | Path | None, Kind | None]  # with no kind, an existing file is not checked
 
-# Our own keys, in our own order and spacing. Other tools' files of the same format differ in these.
+# How our files start. Other tools write the same formats with another key order or spacing.
 _OBJECTS = rb'\{"image_id":[^\n]*?,"boxes":\[[^"]*\],"labels":\['
 _STARTS: dict[Kind, bytes] = {
     "scores": rb'(?s)\{\n  "task": "\w+",\n.*?\n  "metrics": \{.*?\n  "per_predicate": \{',
@@ -27,7 +27,7 @@ _BYTES_READ = 1 << 17  # more than the boxes and labels of an image at the limit
 
 
 def check_outputs(outputs: Iterable[Output], inputs: Iterable[str | Path | None] = ()) -> None:
-    """Raises if an output is an input, another output, or a file that is not such a result."""
+    """Raises if an output is an input, another output, or an existing file of another kind."""
     taken = {Path(path).expanduser().resolve(): "an input" for path in inputs if path}
     for output, kind in outputs:
         if output is None:
@@ -44,7 +44,7 @@ def check_outputs(outputs: Iterable[Output], inputs: Iterable[str | Path | None]
 
 
 def _is_ours(path: Path, kind: Kind) -> bool:
-    """An empty file, as `mktemp` makes, has nothing to lose."""
+    """Whether the file is an earlier result of this kind, or is empty, as one from `mktemp` is."""
     try:
         with open_file(path, "rb") as file:
             start = file.read(_BYTES_READ)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     """Returns JAX's `local_device_ids`. An empty list means all, and None leaves it to JAX.
 
-    JAX alone gives a task only the GPU with its number on the machine. That leaves seven of eight
-    idle under one task a machine, and names a GPU that is not there under `--gpus-per-task`.
+    By default, JAX gives task i of a machine only GPU i. With one task per machine, that leaves
+    the other GPUs idle. With `--gpus-per-task`, it names a GPU that the task cannot see.
     """
     place = _place_on_machine(environment)
     if place is None or "JAX_LOCAL_DEVICE_IDS" in environment:

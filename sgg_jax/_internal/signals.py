@@ -14,7 +14,7 @@ class _Terminated(BaseException):
 
 @contextmanager
 def _handled(handler: Callable[[int, object], None], *numbers: int) -> Iterator[None]:
-    """Python handles signals on the main thread only. One that is ignored stays so."""
+    """Installs `handler` during the block, on the main thread only. Ignored signals are skipped."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = {
         number: signal.signal(number, handler)
@@ -46,7 +46,7 @@ def deferred_signals() -> Iterator[list[int]]:
         yield received
     if received:
         signal.raise_signal(received[0])
-        # The caller's own handler returned, but the work is not done.
+        # Reached only if the caller's own handler returned. The work is still unfinished.
         raise SggError(
             f"stopped by {signal.Signals(received[0]).name}; run the same call to resume"
         )
@@ -54,7 +54,7 @@ def deferred_signals() -> Iterator[list[int]]:
 
 @contextmanager
 def tidy_termination() -> Iterator[None]:
-    """SIGTERM unwinds the stack as Ctrl-C does, which removes scratch files."""
+    """Makes SIGTERM unwind the stack as Ctrl-C does, so that scratch files are removed."""
 
     def unwind(*_: object) -> None:
         raise _Terminated
@@ -64,4 +64,4 @@ def tidy_termination() -> Iterator[None]:
             yield
     except _Terminated:
         signal.raise_signal(signal.SIGTERM)
-        raise SystemExit(128 + signal.SIGTERM) from None  # as a container's first process
+        raise SystemExit(128 + signal.SIGTERM) from None  # PID 1 in a container survives it

@@ -1,4 +1,4 @@
-"""The commands. Each turns flags into one library call, and imports it only once it has them."""
+"""The commands. Each parses its flags, and only then imports and calls the library."""
 
 import argparse
 import logging
@@ -58,7 +58,7 @@ def run(command: str, argv: Sequence[str] | None = None, prog: str | None = None
 
 
 def main() -> int:
-    """The `sgg` command."""
+    """Runs the `sgg` command and returns its exit status."""
     listing = "\n".join(f"  {name:<19}{module.__doc__}" for name, module in _COMMANDS.items())
     parser = _Parser(
         prog="sgg",

@@ -17,13 +17,13 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         help="CONFIG[:PRESET][+KEY=VALUE...], or a finished run; the first is the baseline",
     )
     add("--out", type=Path, default=Path("comparison"), metavar="DIR", help="default: comparison")
-    add("--seeds", type=shared.seeds, metavar="0,1,2", help="to train under; default: 0,1,2")
-    add("--data", metavar="STORE", help="to score on; default: the store trained on")
+    add("--seeds", type=shared.seeds, metavar="0,1,2", help="training seeds; default: 0,1,2")
+    add("--data", metavar="STORE", help="the store to score on; default: the training store")
     add("--split", default="test", help="default: test")
     add("--effects", type=shared.words, metavar="none,tde", help="default: each config's own")
     add("--adjust", action="store_true", help="add rows with logit adjustment")
     add("--metrics", type=shared.words, metavar="R@50,mR@50", help="the tables' columns")
-    add("--vrd", type=int, metavar="K", help="VRD's protocol: K predicates a pair")
+    add("--vrd", type=int, metavar="K", help="VRD protocol: K predicates per pair")
     add("--samples", type=int, default=10, metavar="M", help="for oracle recall; default: 10")
     shared.add_trust_code(add)
     parser.epilog = "Change every config with --config.KEY=VALUE, such as --config.data=STORE."

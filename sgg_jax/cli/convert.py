@@ -13,9 +13,9 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--out", required=True, metavar="DATASET", help="the folder to write")
     add("--images", metavar="DIR", help="the photos, unless they are under --source")
     add("--objects", type=int, metavar="N", help="vg and gqa: keep the N commonest; 0 keeps all")
-    add("--predicates", type=int, metavar="N", help="likewise")
+    add("--predicates", type=int, metavar="N", help="the same, for predicates")
     add("--val-images", type=int, metavar="N", help="hold out the first N training scenes")
-    add("--skip-oversized", action="store_true", help="leave out and name scenes past a size limit")
+    add("--skip-oversized", action="store_true", help="skip and list scenes over a size limit")
     add("--overwrite", action="store_true", help="replace an existing dataset")
     flags = parser.parse_args(argv)
     for split, size in sgg_jax.convert(**vars(flags)).items():

@@ -21,14 +21,14 @@ _log = logging.getLogger(__name__)
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--workdir", metavar="RUN", help="a run folder")
-    source.add_argument("--predictions", metavar="FILE", help="one predicted graph a line")
+    source.add_argument("--predictions", metavar="FILE", help="one predicted graph per line")
     parser.add_argument("--zero-shot", metavar="FILE", help="a JSON list of zero-shot triples")
-    parser.add_argument("--vrd", type=int, metavar="K", help="VRD's protocol: K predicates a pair")
-    parser.add_argument("--per-predicate", action="store_true", help="also print each's recall")
+    parser.add_argument("--vrd", type=int, metavar="K", help="VRD protocol: K predicates per pair")
+    parser.add_argument("--per-predicate", action="store_true", help="print recall per predicate")
     parser.add_argument("--json", metavar="OUT", type=Path, help="also write the results as JSON")
     add = parser.add_argument_group("with --workdir").add_argument
     for_runs = [
-        add("--data", metavar="STORE", help="default: the store trained on"),
+        add("--data", metavar="STORE", help="default: the training store"),
         add("--photos", metavar="DATASET", help="for SGDet: the store's dataset, if it has moved"),
         add("--split", help="default: test"),
         *add_model_flags(add),
@@ -37,13 +37,13 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         add("--curve", action="store_true", help="also score every strength of logit adjustment"),
         add("--unfinished", action="store_true", help="score a run that stopped early"),
         add("--batch-size", type=int, help="images at a time, over all devices"),
-        add("--seeds", type=seeds, metavar="0,1,2", help="one prediction each; adds oracle recall"),
+        add("--seeds", type=seeds, metavar="0,1,2", help="inference seeds; adds oracle recall"),
         add("--save-predictions", metavar="FILE", help="also write a predictions file"),
         add("--save-uncertainty", metavar="FILE", help="also write entropies and alternatives"),
     ]
     add = parser.add_argument_group("with --predictions").add_argument
     for_files = [
-        add("--annotations", metavar="FILE", help="the true scenes, one a line"),
+        add("--annotations", metavar="FILE", help="the true scenes, one per line"),
         add("--task", choices=get_args(Task), type=str.lower),
         add("--vocabulary", metavar="FILE", help="default: the one beside the annotations"),
     ]

@@ -23,10 +23,10 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--precision", choices=get_args(Precision), help="default: bfloat16, or the run's")
     add("--overwrite", action="store_true", help="replace an existing store")
     add = parser.add_argument_group("for SGDet").add_argument
-    add("--detections", metavar="FILE", help="any detector's boxes")
-    add("--detector", help="own, the extractor's Faster R-CNN, or owlvit")
+    add("--detections", metavar="FILE", help="a file of boxes from any detector")
+    add("--detector", help="own (the extractor's Faster R-CNN) or owlvit")
     add("--max-detections", type=int, metavar="N", help="default: 80")
-    add("--training-pairs", type=int, metavar="N", help="unions an image; default: 512 KB's worth")
+    add("--training-pairs", type=int, metavar="N", help="pairs per image; default: up to 512 KB")
     add("--only-detections", action="store_true", help="leave out the annotated boxes' features")
     options = vars(parser.parse_args(argv))
     dataset, features, out, overwrite = map(

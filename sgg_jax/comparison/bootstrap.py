@@ -1,4 +1,4 @@
-"""The metrics under resamplings of a split's images and of the seeds.
+"""Bootstrap intervals for the metrics, over a split's images and the training seeds.
 
 Every model gets the same resamplings of the images. docs/comparing.md explains the method.
 """
@@ -19,7 +19,7 @@ CONFIDENCE = 95
 THIRDS = "head", "body", "tail"  # of the predicates, by their frequency in training
 _RESAMPLES_AT_ONCE = 100
 
-# Along the first axis, the split itself and then each resampling of it.
+# Row 0 is the value on the whole split. Each later row is the value on one resampling.
 Resampled = Float[np.ndarray, "1+resamples *columns"]
 
 
@@ -39,7 +39,7 @@ class Interval(NamedTuple):
 
 
 class Recalls(NamedTuple):
-    """In percent."""
+    """Recalls in percent, on the split and on each resampling."""
 
     metrics: dict[str, Resampled]
     by_predicate: Resampled  # the terms of mR@100
@@ -48,10 +48,10 @@ class Recalls(NamedTuple):
 def resampled_recalls(
     matches: Matches, protocol: Protocol, thirds: Int[np.ndarray, " predicates"], row: int
 ) -> Recalls:
-    """Adds mR over each third of the predicates, and oR's gain from one prediction to all.
+    """Returns one run's resampled metrics, including mR for each of THIRDS, and `oR_gain`.
 
-    `row` seeds the noise that stands for scarce relations. The runs of one row share it, since
-    more seeds tell no more about other images.
+    `row` seeds the noise that is added for rare relations. All runs of a table row use the same
+    noise, because more training seeds do not reduce the uncertainty that comes from the images.
     """
     terms = _over_seeds(matches, protocol)
     widths = {name: len(thirds) if name in BY_PREDICATE else 1 for name in terms}
@@ -71,7 +71,7 @@ def resampled_recalls(
 
 
 def mean_over_runs(runs: Sequence[Recalls], random: np.random.Generator) -> Recalls:
-    """Averages the runs, and adds to each resampling the error of a mean over so few seeds."""
+    """Averages the runs, and adds noise to each resampling for the variation between seeds."""
     count = len(runs)
     # With these weights, a sum over the runs is their standard error times Student's t.
     weights = random.normal(size=(1 + RESAMPLES, count))
@@ -87,11 +87,11 @@ def mean_over_runs(runs: Sequence[Recalls], random: np.random.Generator) -> Reca
 
 
 def _hidden_deviations(terms: Terms, width: int) -> Float[np.ndarray, " columns"]:
-    """Returns for each column the standard deviation that resampling its n images cannot show.
+    """Returns, for each column, the standard deviation that resampling its n images misses.
 
-    Resampling gives a variance that is too low by up to (0.5 / n)², which is all of it at n = 1.
-    It also never shows an outcome that no image has, though its chance may be up to 3 / n. That
-    second allowance is needed only once in a mean, so the rarest column gets it.
+    Resampling underestimates the variance by up to (0.5 / n)², and gives zero at n = 1. It also
+    never produces an outcome that no image has, though its probability may be up to 3 / n. A mean
+    over columns needs this second correction only once, so only the rarest column gets it.
     """
     images = terms.image.max() + 1
     weights = sparse.csr_array((terms.weight, (terms.column, terms.image)), (width, images))
@@ -106,7 +106,7 @@ def _hidden_deviations(terms: Terms, width: int) -> Float[np.ndarray, " columns"
 
 
 def _over_seeds(matches: Matches, protocol: Protocol) -> dict[str, Terms]:
-    """A hit is a share of the inference seeds."""
+    """Returns each metric's terms, with hits averaged over the inference seeds."""
     each = [recall_terms(found, protocol, matches.unseen) for found in matches.by_seed()]
     terms = {
         name: first._replace(hits=np.mean([one[name].hits for one in each], axis=0))
@@ -140,7 +140,7 @@ def _resampled_columns(
 
 
 def _draws(images: int) -> Iterator[Float[np.ndarray, "images resamples"]]:
-    """How many times each image counts."""
+    """Yields how often each image is drawn: first once each, and then for each resampling."""
     yield np.ones((images, 1))
     random = np.random.default_rng(0)
     for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):

@@ -1,4 +1,4 @@
-"""A finished comparison."""
+"""The results of a comparison."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,11 +32,11 @@ class Row:
         return Interval.of(self.recalls.metrics[metric].clip(0, 100))
 
     def std(self, metric: str) -> float | None:
-        """The sample standard deviation over seeds, if there are several."""
+        """Returns the sample standard deviation over seeds, or None if there is only one."""
         return float(np.std(self.by_seed[metric], ddof=1)) if len(self.runs) > 1 else None
 
     def gain_over(self, other: "Row", metric: str) -> Interval:
-        """Paired: both rows are scored on each resampling of the images."""
+        """Returns this row minus `other`. Both use the same resamplings, so it is paired."""
         return Interval.of(
             (self.recalls.metrics[metric] - other.recalls.metrics[metric]).clip(-100, 100)
         )

@@ -1,1 +1,1 @@
-"""The one evaluator that serves runs and predictions files."""
+"""Computes the metrics, with the same code for runs and for predictions files."""

@@ -12,12 +12,14 @@ from sgg_jax.evaluation.metrics import KS, TRIPLES_PER_BATCH, Totals
 from sgg_jax.evaluation.predictions import Prediction
 from sgg_jax.losses.debiasing import STRENGTHS
 
-Point = dict[str, float]  # "strength", and the metrics at it
+Point = dict[str, float]  # "strength", and the metrics at that strength
 # These need only each pair's best predicates, which halves the work.
 _METRICS = "R", "mR", "mR_pooled", "F"
 
 
 class Curve:
+    """Collects unadjusted predictions, and scores them at each of `STRENGTHS`."""
+
     def __init__(
         self,
         weights_at: Callable[[float], Float[np.ndarray, " predicates"]],

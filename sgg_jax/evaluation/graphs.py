@@ -1,4 +1,4 @@
-"""A predicted scene graph, and the predictions file that holds one a line."""
+"""A predicted scene graph, and the predictions file, which has one graph per line."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from sgg_jax.data.scenes import ImageId
 from sgg_jax.data.vocabulary import ClassIndex, Vocabulary
 from sgg_jax.errors import SggError, located
 
-MAX_PREDICTED_BOXES = 20_000  # one-stage models give two boxes a triple
+MAX_PREDICTED_BOXES = 20_000  # one-stage models give two boxes per triple
 Score = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Candidate triples in any order, with any number of predicates a pair."""
+    """Candidate triples in any order, with any number of predicates per pair."""
 
     image_id: ImageId
     boxes: Float[np.ndarray, "objects 4"]
@@ -35,7 +35,7 @@ class Graph:
         return cls(image_id, np.empty((0, 4), np.float32), none, none.reshape(0, 3), np.empty(0))
 
     def record(self, vocabulary: Vocabulary) -> dict[str, Any]:
-        """The graph as a line of a predictions file, best triple first."""
+        """Returns the graph as a line of a predictions file, best triple first."""
         order = np.argsort(-self.scores, kind="stable")
         rows = zip(self.triples[order].tolist(), self.scores[order].tolist(), strict=True)
         return {

@@ -1,6 +1,6 @@
-"""Tells which predicted boxes are one object, and which annotated object that is.
+"""Finds which predicted boxes are copies of one object, and which annotated object that is.
 
-Only a box's coordinates and label decide this, and never its place in a list.
+Only a box's coordinates and label decide this, never its position in a list.
 """
 
 from collections.abc import Sequence
@@ -17,14 +17,14 @@ from sgg_jax.ops.boxes import iou
 
 
 class Identities(NamedTuple):
-    """Numbers for the boxes of many images, laid end to end."""
+    """Numbers that identify each box, for the concatenated boxes of many images."""
 
     order: Int[np.ndarray, " predicted"]  # by image, x1, y1, x2, y2 and label; equal for copies
     object: Int[np.ndarray, " predicted"]  # equal for the copies of one box
     allowed: Int[np.ndarray, " predicted"]  # how many of those copies count as different objects
-    # A predicted box stands for the annotated boxes that have its key among their two.
+    # A predicted box corresponds to an annotated box if its key is one of that box's two keys.
     key: Int[np.ndarray, " predicted"]
-    true_keys: Int[np.ndarray, "annotated 2"]  # with the label, and without
+    true_keys: Int[np.ndarray, "annotated 2"]  # one includes the label, and one does not
 
 
 def snapped(
@@ -53,7 +53,7 @@ def identify(scenes: Sequence[Scene], graphs: Sequence[Graph], task: Task) -> Id
     order = labelled if np.array_equal(boxes, given) else box_numbers(image, boxes, labels)[1]
 
     predicted, true = np.split(np.arange(len(image)), [sum(counts[: len(graphs)])])
-    # In SGCls the label is a guess, so another label does not make another object.
+    # In SGCls the label is predicted, so equal boxes with different labels are one object.
     objects = place if task == "sgcls" else labelled
     allowed = np.bincount(objects[true], minlength=len(image)).clip(min=1)
     keys = np.column_stack([labelled, place + len(image)])
@@ -68,7 +68,7 @@ def box_numbers(
     boxes: Float[np.ndarray, "boxes 4"],
     labels: Int[np.ndarray, " boxes"],
 ) -> Int[np.ndarray, "2 boxes"]:
-    """Numbers the distinct boxes in sorted order: first ignoring their labels, and then not."""
+    """Numbers the distinct boxes in sorted order. Row 0 ignores labels, and row 1 uses them."""
     order = np.lexsort((labels, *boxes.T[::-1], image))
     moved = (np.diff(boxes[order], axis=0) != 0).any(axis=1) | (np.diff(image[order]) != 0)
     numbers = np.zeros((2, len(order)), np.int64)
@@ -77,7 +77,7 @@ def box_numbers(
 
 
 def place_in_group(group: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
-    """How many earlier rows have the same group.
+    """Returns, for each row, how many earlier rows are in the same group.
 
     >>> place_in_group(np.array([7, 3, 7, 7])).tolist()
     [0, 0, 1, 2]

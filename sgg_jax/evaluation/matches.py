@@ -13,12 +13,12 @@ from sgg_jax.ops.boxes import iou
 
 
 class Matches(NamedTuple):
-    image_ids: Shaped[np.ndarray, " images"]  # as text
+    image_ids: Shaped[np.ndarray, " images"]  # as strings
     image: Int[np.ndarray, " relations"]
     classes: Int[np.ndarray, "relations 3"]
     unseen: Bool[np.ndarray, " relations"]  # whether it is zero-shot
     guessed: Int[np.ndarray, " relations"]  # its pair's best predicate, or 0 if no boxes match
-    ranks: Int[np.ndarray, "relations seeds 6"]  # those of `Ranks`
+    ranks: Int[np.ndarray, "relations seeds 6"]  # the six rank fields of `Ranks`
 
     @classmethod
     def of_batch(
@@ -35,7 +35,7 @@ class Matches(NamedTuple):
 
     @classmethod
     def joined(cls, batches: Sequence["Matches"]) -> "Matches":
-        """Numbers the images by their ids, so that models that batch differently line up."""
+        """Joins batches. Images are numbered in order of id, so the batching does not matter."""
         starts = offsets([len(batch.image_ids) for batch in batches])
         image = np.concatenate([b.image + at for b, at in zip(batches, starts, strict=False)])
         whole = cls(*map(np.concatenate, zip(*batches, strict=True)))
@@ -47,6 +47,7 @@ class Matches(NamedTuple):
 
 
 def _guessed(scene: Scene, graph: Graph) -> Int[np.ndarray, " relations"]:
+    """Returns the best predicate on each true relation's pair, or 0 if no boxes match it."""
     if not len(graph.triples):
         return np.zeros(len(scene.relations), np.int32)
     best = np.zeros((len(graph.boxes),) * 2, np.int32)

@@ -25,13 +25,13 @@ Rank = Int[np.ndarray, " relations"]
 @dataclass(frozen=True)
 class Protocol:
     task: Task
-    vrd: int | None = None  # for VRD's metrics, how many predicates a pair may offer
+    vrd: int | None = None  # for VRD's metrics, how many predicates of each pair are ranked
 
     def __post_init__(self) -> None:
         if self.task not in get_args(Task):
             raise SggError(f"unknown task {self.task!r}; choose from {', '.join(get_args(Task))}")
         if self.vrd is not None and self.vrd < 1:
-            raise SggError("a pair must offer at least one predicate")
+            raise SggError("--vrd, the number of predicates per pair, must be at least 1")
 
     @property
     def per_pair(self) -> int:
@@ -39,21 +39,21 @@ class Protocol:
 
 
 class Ranks(NamedTuple):
-    """One entry for each true relation. Ranks count from 0 within the image."""
+    """For each true relation, the rank of its first match, counted from 0 within its image."""
 
     image: Int[np.ndarray, " relations"]
     classes: Int[np.ndarray, "relations 3"]  # subject class, predicate, object class
     constrained: Rank  # among each pair's best predicate
     unconstrained: Rank  # among all triples
     annotated: Rank  # among the best predicates of the annotated pairs
-    # VRD's, in which a triple claims at most one relation.
+    # VRD's ranks, where one triple can match at most one relation.
     predicate: Rank  # as `annotated`
     relationship: Rank  # as `constrained`
-    phrase: Rank  # the same, where only the box around both ends must overlap
+    phrase: Rank  # as `constrained`, but only the union of the two boxes must overlap
 
 
 class _Triples(NamedTuple):
-    """The triples of many images, pointing into their boxes laid end to end."""
+    """The triples of many images, with indices into their concatenated boxes."""
 
     image: Int[np.ndarray, " triples"]
     rows: Int[np.ndarray, "triples 3"]
@@ -79,13 +79,13 @@ class _Triples(NamedTuple):
 def match(
     scenes: Sequence[Scene], graphs: Sequence[Graph], depth: int, protocol: Protocol
 ) -> Ranks:
-    """Looks `depth` deep into each ranking."""
+    """Returns each true relation's ranks. Only ranks below `depth` are sure to be found."""
     truth = _Triples.join(scenes, [scene.relations for scene in scenes])
     guess = _Triples.join(graphs, [graph.triples for graph in graphs])
     scores = np.concatenate([graph.scores for graph in graphs])
     identities = identify(scenes, graphs, protocol.task)
 
-    # Equal scores go by the subject's box, the object's box and the predicate.
+    # Ties are broken by the subject's box, then the object's box, then the predicate.
     ties = _pair_codes(identities.order[guess.rows[:, ::2]], len(guess.boxes) + len(truth.boxes))
     ties = ties * (guess.rows[:, 1].max(initial=0) + 1) + guess.rows[:, 1]
     # One key for the image and the score sorts much faster than two.
@@ -124,7 +124,7 @@ def _pair_codes(ends: Int[np.ndarray, "*pairs 2"], limit: int) -> Int[np.ndarray
 def _best_of_each_pair(
     ranked: _Triples, identities: Identities, most: int
 ) -> Bool[np.ndarray, " triples"]:
-    """Applies the graph constraint. Copies of a box share the predicates of one object."""
+    """Marks each pair's `most` best triples. Copies of a box count as one object."""
     ends = ranked.rows[:, ::2]
     best = place_in_group(_pair_codes(ends, len(ranked.boxes))) < most
     copies = np.bincount(identities.object)
@@ -174,7 +174,7 @@ def _on_annotated_pair(
 def _same_classes(
     guess: _Triples, truth: _Triples
 ) -> Iterator[tuple[Int[np.ndarray, " matches"], Int[np.ndarray, " matches"]]]:
-    """Every (guess, truth) of one image and the same three classes, a bounded number at a time."""
+    """Yields, in chunks, the rows of each guess and truth with the same image and three classes."""
     guessed, true = (triple_codes(class_triples(t.rows, t.labels)) for t in (guess, truth))
     # The codes are renumbered from 0, so that the image's number fits in the same key.
     known, true = np.unique(true, return_inverse=True)

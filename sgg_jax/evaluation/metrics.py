@@ -33,8 +33,8 @@ class Evaluation:
 
     metrics: dict[str, float]
     per_predicate: dict[str, PredicateRecall]
-    images: int  # those with a true relation; no others count
-    images_without_triples: int  # which score zero
+    images: int  # only images with a true relation are counted
+    images_without_triples: int  # these score zero
     objects: dict[str, float] | None = None  # "accuracy" in SGCls, and "mAP@0.5" in SGDet
     adjustment_curve: list[dict[str, float]] | None = None  # each point has its "strength"
     matches: Matches | None = field(default=None, repr=False)
@@ -43,7 +43,7 @@ class Evaluation:
     std: dict[str, float] | None = None
     oracle_recall: list[float] | None = None  # for the first 1, 2, … seeds
     oracle_recall_at: dict[str, list[float]] | None = None  # by "oR@20" and so on
-    softmax_oracle_recall: list[float] | None = None  # of draws from a deterministic model
+    softmax_oracle_recall: list[float] | None = None  # a deterministic model's softmax samples
 
 
 def evaluate_graphs(
@@ -55,7 +55,7 @@ def evaluate_graphs(
 ) -> Evaluation:
     """Scores a stream of scenes and their graphs. Mean recall averages over `predicates`.
 
-    Where other processes score the other scenes, `summed` adds up an array of each.
+    If several processes share the scenes, `summed` must sum an array over all of them.
     """
     totals, objects = Totals(predicates, protocol, zero_shot), ObjectTotals(protocol.task)
     for scenes, graphs in batches(predicted, lambda graph: graph, objects):
@@ -71,7 +71,7 @@ def batches(
     graph_of: Callable[[Predicted], Graph],
     objects: ObjectTotals,
 ) -> Iterator[tuple[list[Scene], list[Predicted]]]:
-    """Groups the scenes that have a relation, with their predictions. `objects` sees them all."""
+    """Yields batches of the scenes that have a relation, and adds every scene to `objects`."""
     scenes: list[Scene] = []
     graphs: list[Predicted] = []
     size = 0
@@ -89,7 +89,7 @@ def batches(
 
 
 class Terms(NamedTuple):
-    """A metric is the mean over its columns of each one's weighted mean of hits."""
+    """The inputs of one metric: hits are averaged by weight in each column, then over columns."""
 
     image: Int[np.ndarray, " relations"]
     column: Int[np.ndarray, " relations"]
@@ -98,7 +98,7 @@ class Terms(NamedTuple):
 
 
 def metric_names(protocol: Protocol) -> list[str]:
-    """In the order of a table. F, which comes from R and mR, follows them."""
+    """Returns the metrics' names in table order, without F, which is computed from R and mR."""
     names = ["R", "ngR", "mR", "ngmR", "mR_pooled", "zR", "ngzR"]
     names += ["A"] * (protocol.task != "sgdet")
     if protocol.vrd:
@@ -109,7 +109,7 @@ def metric_names(protocol: Protocol) -> list[str]:
 def recall_terms(
     found: Ranks, protocol: Protocol, unseen: Bool[np.ndarray, " relations"]
 ) -> dict[str, Terms]:
-    """By the metric's name. Those in BY_PREDICATE have a column a predicate, and the rest one."""
+    """Returns each metric's terms, with one column per predicate for those in BY_PREDICATE."""
     image, predicate = found.image, found.classes[:, 1] - 1
     overall, terms = np.zeros_like(image), {}
 
@@ -146,11 +146,13 @@ class _Mean:
         self.counts += np.bincount(terms.column, terms.weight, len(self.counts)).round().astype(int)
 
     def percent(self) -> Float[np.ndarray, "columns ks"]:
-        """A column with no relation has zero."""
+        """Returns the means in percent. A column with no relation gets zero."""
         return 100 * self.sums / np.maximum(self.counts, 1)[:, None]
 
 
 class Totals:
+    """Running sums of every recall metric."""
+
     def __init__(
         self, predicates: Sequence[str], protocol: Protocol, zero_shot: ZeroShot | None
     ) -> None:
@@ -179,7 +181,7 @@ class Totals:
     def evaluation(self) -> Evaluation:
         images = int(self._means["R"].counts[0])
         if not images:
-            raise SggError("no scene has a true relation, so there is nothing to recall")
+            raise SggError("no scene has a true relation, so recall is undefined")
         values = {
             name: mean.percent().mean(axis=0)
             for name, mean in self._means.items()

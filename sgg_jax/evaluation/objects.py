@@ -1,4 +1,4 @@
-"""How well the objects are found and labelled, apart from their relations."""
+"""Metrics for the objects alone: label accuracy and detection mAP."""
 
 from collections import Counter
 from typing import Any
@@ -16,7 +16,7 @@ _BOX = np.dtype([("image", "i4"), ("label", "i4"), ("score", "f4"), ("box", "f4"
 
 
 class ObjectTotals:
-    """`accuracy` in SGCls, and `mAP@0.5` in SGDet where boxes have scores. Both in percent."""
+    """Computes `accuracy` in SGCls, and `mAP@0.5` in SGDet if boxes have scores, in percent."""
 
     def __init__(self, task: Task) -> None:
         self._task, self._right, self._boxes = task, 0.0, 0
@@ -48,7 +48,7 @@ class ObjectTotals:
         by_id = np.argsort(sorted(range(len(self._image_ids)), key=self._image_ids.__getitem__))
         true["image"], found["image"] = by_id[true["image"]], by_id[found["image"]]
         self._image_ids.sort()
-        # One class at a time, as the library needs twenty times the memory for a box.
+        # One class at a time, as faster-coco-eval needs twenty times our memory per box.
         precisions = []
         for label in np.unique(true["label"]):
             of_class = true[true["label"] == label]
@@ -58,7 +58,7 @@ class ObjectTotals:
 
 
 def _right_labels(scene: Scene, graph: Graph) -> float:
-    """Counts the given boxes that got their label. One with several guesses gets a share."""
+    """Counts the boxes with the right label. A box with several guesses counts as a fraction."""
 
     def counted(boxes: np.ndarray, labels: np.ndarray) -> Counter[tuple[tuple[float, ...], int]]:
         return Counter(zip(map(tuple, boxes.tolist()), labels.tolist(), strict=True))
@@ -73,7 +73,7 @@ def _right_labels(scene: Scene, graph: Graph) -> float:
 
 
 def _without_copies(found: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """Keeps the best copy of each box, or as many as are annotated, in an order of their own."""
+    """Keeps each box's best copy, or as many copies as are annotated. Sorts by image and box."""
     rows = np.concatenate([found[np.argsort(-found["score"], kind="stable")], true])
     group = box_numbers(rows["image"], rows["box"], rows["label"])[0]
     own, allowed = group[: len(found)], np.bincount(group[len(found) :], minlength=len(rows))
@@ -82,7 +82,7 @@ def _without_copies(found: np.ndarray, true: np.ndarray) -> np.ndarray:
 
 
 def _average_precision(true: np.ndarray, found: np.ndarray) -> float:
-    """COCO's, at one IoU and with no limit on an image's detections."""
+    """Returns COCO's average precision at one IoU, with no limit on detections per image."""
     from faster_coco_eval import COCO, COCOeval_faster
 
     images = [{"id": image} for image in np.union1d(true["image"], found["image"]).tolist()]

@@ -28,14 +28,24 @@ def evaluate_predictions(
     zero_shot: str | Path | None = None,
     vrd: int | None = None,
 ) -> Evaluation:
-    """Without `vocabulary`, the one beside the annotations serves, else the names in them."""
+    """Scores a predictions file against annotations, and returns the metrics in percent.
+
+    Args:
+        predictions: A JSON lines file with one predicted graph per line.
+        annotations: A JSON lines file with one true scene per line.
+        task: "predcls", "sgcls" or "sgdet".
+        vocabulary: A file of class names. The default is the `vocabulary.json` beside the
+            annotations, or else the names that occur in them.
+        zero_shot: A JSON list of ["subject", "predicate", "object"]. zR needs it.
+        vrd: Adds VRD's metrics, with this many predicates per pair.
+    """
     annotations = Path(annotations)
     if vocabulary is None and annotations.with_name(FILE_NAME).exists():
         vocabulary = annotations.with_name(FILE_NAME)
     classes = (
         names_found([annotations]) if vocabulary is None else read_vocabulary(Path(vocabulary))
     )
-    # With no list of classes, a name that the annotations lack is a miss and not a mistake.
+    # With no list of classes, a name that the annotations lack counts as a miss, not an error.
     objects = ClassIndex("object class", classes.objects, grow=vocabulary is None)
     predicates = ClassIndex("predicate", classes.predicates, grow=vocabulary is None)
     unseen = None if zero_shot is None else ZeroShot.read(Path(zero_shot), objects, predicates)
@@ -55,7 +65,7 @@ def evaluate_predictions(
 def _joined(
     scenes: Iterator[Scene], graphs: Iterator[tuple[str, Graph]], annotations: Path
 ) -> Iterator[tuple[Scene, Graph]]:
-    """Pairs them by image. Scenes wait in memory only while the two files' orders differ."""
+    """Yields each scene with its graph. Scenes are buffered only if the files' orders differ."""
     waiting: dict[str, Scene] = {}
     for place, graph in graphs:
         while str(graph.image_id) not in waiting:
@@ -71,7 +81,7 @@ def _joined(
 def _in_checked_frame(
     images: Iterator[tuple[Scene, Graph]], task: Task, predictions: Path
 ) -> Iterator[tuple[Scene, Graph]]:
-    """Passes the images on. Boxes that do not suit the task are an error after the last one."""
+    """Yields the images, and then raises if the boxes have the wrong coordinates or task."""
     sample = Sample[Predicted]()
     for scene, graph in images:
         if len(graph.boxes) and sample.takes_next():

@@ -39,11 +39,11 @@ def for_each_seed(predictions: list[Prediction], seeds: Sequence[int]) -> list[P
 
 
 def to_graph(prediction: Prediction, depth: int = max(KS), per_pair: int = 1) -> Graph:
-    """Keeps each pair's best predicates and the `depth` best triples: all that a metric reads."""
+    """Keeps each pair's best predicates and the `depth` best triples. Metrics need no more."""
     scores = prediction.triple_scores
     if not depth and per_pair == 1:
         return _graph(prediction, scores, np.arange(len(scores)), scores.argmax(axis=1))
-    rest = np.append(scores, np.float32("inf"))  # the cut where `depth` is 0
+    rest = np.append(scores, np.float32("inf"))  # with `depth` 0, no score reaches the cut
     cut = max(scores.size - depth, 0)
     kept = scores >= np.partition(rest, cut)[cut]
     best = scores.argmax(axis=1)[:, None] if per_pair == 1 else (-scores).argsort(stable=True)
@@ -52,7 +52,7 @@ def to_graph(prediction: Prediction, depth: int = max(KS), per_pair: int = 1) ->
 
 
 def softmax_draws(prediction: Prediction, seeds: Sequence[int]) -> list[Graph]:
-    """For each seed, one predicate a pair, drawn in proportion to its score."""
+    """Returns a graph per seed, with each pair's predicate sampled in proportion to its score."""
     scores = prediction.triple_scores
     # An effect that subtracts probabilities gives negative scores.
     running = prediction.predicate_scores[:, 1:].clip(min=1e-30).cumsum(axis=1, dtype=np.float64)

@@ -32,13 +32,13 @@ def checked_seeds(seeds: Iterable[int]) -> list[int]:
 
 
 class Samples(NamedTuple):
-    graphs: Sequence[Graph]  # one a seed, or just one from a deterministic model
-    # From a deterministic model, for each seed: a predicate a pair, drawn from its softmax.
+    graphs: Sequence[Graph]  # one per seed, or just one from a deterministic model
+    # For a deterministic model: one graph per seed, with predicates sampled from its softmax.
     draws: Sequence[Graph] = ()
 
 
 class _Oracle:
-    """Recall when a relation counts if any of the first M predictions has it."""
+    """Oracle recall: a relation is a hit if any of the first M predictions has it."""
 
     def __init__(self, seeds: int) -> None:
         self._sums, self._images = np.zeros((seeds, len(_CUTS))), 0
@@ -62,6 +62,7 @@ def evaluate_samples(
     zero_shot: ZeroShot | None = None,
     matches: bool = False,
 ) -> Evaluation:
+    """Scores each seed's graphs, and returns the means, their spread and oracle recall."""
     totals = [Totals(predicates, protocol, zero_shot) for _ in seeds]
     objects = ObjectTotals(protocol.task)
     oracle, drawn = _Oracle(len(seeds)), _Oracle(len(seeds))

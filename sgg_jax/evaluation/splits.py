@@ -32,7 +32,7 @@ class Request:
 
     vrd: int | None = None
     zero_shot: ZeroShot | None = None
-    seeds: Sequence[int] | None = None  # without any, the seed is 0, with no oracle recall
+    seeds: Sequence[int] | None = None  # None means seed 0, and no oracle recall
     adjustment: float = 0.0
     curve: bool = False  # the recalls at every strength of adjustment, under the first seed
     matches: bool = False  # each true relation's ranks
@@ -48,7 +48,7 @@ class Evaluator:
     task: Task
     vocabulary: Vocabulary
     training_counts: Int[np.ndarray, " predicates"]  # for logit adjustment
-    among: Devices | None = None  # whose processes share the scenes
+    among: Devices | None = None  # if given, its processes share the scenes
 
     def evaluate(
         self,
@@ -57,9 +57,9 @@ class Evaluator:
         request: Request | None = None,
         examples: Examples | None = None,
     ) -> Evaluation:
-        """Returns the metrics, in the split's classes extended by those that only the model has.
+        """Returns the metrics. Classes are the split's, plus any that only the model has.
 
-        `examples` take the place of the split's own.
+        If given, `examples` are read instead of the split's own features.
         """
         request = request or Request()
         seeds, protocol = request.seeds or [0], Protocol(self.task, request.vrd)
@@ -108,7 +108,7 @@ class Evaluator:
         return ((split.scene(index), predictions) for index, predictions in bar)
 
     def _renumbering(self, classes: Vocabulary) -> Callable[[Graph], Graph]:
-        """Returns a function from a graph in the model's classes to the same graph in these."""
+        """Returns a function that renumbers a graph from the model's classes to `classes`."""
         if classes == self.vocabulary:
             return lambda graph: graph
         numbers = Renumbering(self.vocabulary, classes)

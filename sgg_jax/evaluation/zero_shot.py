@@ -14,7 +14,7 @@ from sgg_jax.errors import located
 
 @dataclass(frozen=True)
 class ZeroShot:
-    """A sorted list of triples: the zero-shot ones, or with `seen` all those that are not."""
+    """The zero-shot triples: those in the sorted `codes`, or if `seen` is true, all others."""
 
     codes: Int[np.ndarray, " triples"]
     seen: bool

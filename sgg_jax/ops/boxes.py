@@ -7,12 +7,12 @@ from typing import Any
 
 from jaxtyping import Float
 
-# NumPy's arrays or JAX's. A result is of the same kind.
+# NumPy or JAX arrays. A result has the same type as the inputs.
 Boxes = Float[Any, "*boxes 4"]
 
 
 def extent(boxes: Boxes) -> Float[Any, "*boxes 2"]:
-    """Width and height."""
+    """Returns the width and height."""
     return boxes[..., 2:] - boxes[..., :2] + 1
 
 
@@ -22,7 +22,7 @@ def area(boxes: Boxes) -> Float[Any, "*boxes"]:
 
 
 def intersection(a: Boxes, b: Boxes) -> Boxes:
-    """The box that both cover; inverted where they are apart."""
+    """Returns the box that both cover. It is inverted if they do not overlap."""
     xp = a.__array_namespace__()
     low, high = xp.maximum(a[..., :2], b[..., :2]), xp.minimum(a[..., 2:], b[..., 2:])
     return xp.concatenate([low, high], axis=-1)

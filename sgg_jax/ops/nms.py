@@ -21,9 +21,10 @@ def survivors(
     threshold: float,
     enough: Callable[[Kept], Array],
 ) -> Kept:
-    """Keeps each box that no kept one before it in its group overlaps by over `threshold`.
+    """Returns a mask that drops each box whose IoU with a better kept box is over `threshold`.
 
-    The best boxes come first, and the invalid last. Once `enough` holds, the rest go unseen.
+    Only boxes of the same group are compared. Boxes must be sorted best first, with the invalid
+    ones last. The search stops once `enough(kept)` is true, and drops the remaining boxes.
     """
     count = len(boxes)
     tiles = -(-count // _TILE)
@@ -43,7 +44,7 @@ def survivors(
         free = jax.lax.fori_loop(
             0, tile, lambda t, free: free & ~(clashes(tile, t) & kept[t]).any(axis=1), valid[tile]
         )
-        # Within a tile, the greedy answer is the only set that this rule leaves unchanged.
+        # Within a tile, repeat the rule until nothing changes. That gives the greedy result.
         beaten_by = jnp.tril(clashes(tile, tile), -1)
         settled, _ = jax.lax.while_loop(
             lambda pair: (pair[0] != pair[1]).any(),
@@ -61,7 +62,7 @@ def survivors(
 
 
 class Chosen(NamedTuple):
-    """Proposals in their own order, and then padding, whose label is 0."""
+    """The chosen proposals in their original order, followed by padding with label 0."""
 
     proposal: Int[Array, " limit"]
     label: Int[Array, " limit"]
@@ -73,9 +74,9 @@ def best_detections(
     boxes: Float[Array, "proposals #classes 4"],
     limit: int,
 ) -> Chosen:
-    """NMS for each class but the background. A proposal takes its best class that survives."""
+    """Runs NMS for each non-background class. A proposal gets its best class that survives."""
     proposals, classes = scores.shape
-    # Sorting every class of every proposal would cost more than all the rest.
+    # At most 1 / LOWEST_SCORE classes can pass that score, and sorting all of them is slow.
     best, labels = jax.lax.top_k(scores[:, 1:], min(classes - 1, int(1 / LOWEST_SCORE)))
     order = jnp.argsort(-best.ravel())
     proposal, label, score = order // best.shape[1], labels.ravel()[order] + 1, best.ravel()[order]

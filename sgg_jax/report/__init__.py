@@ -1,1 +1,1 @@
-"""Results, laid out for people."""
+"""Tables, figures and pages that show results."""

@@ -24,7 +24,7 @@ def _legend(figure: Figure, entries: dict[str, Artist]) -> None:
 
 @styled
 def metrics_side_by_side(comparison: Comparison, metrics: Sequence[str] | None = None) -> Figure:
-    """A panel for each metric, with every row's mean, its interval, and a tick for each seed."""
+    """Draws a panel per metric, with each row's mean, its interval, and a tick per seed."""
     rows, keys = comparison.rows, metrics or comparison.metrics
     colour = coloured(row.name for row in rows)
     figure, grid = panels(len(keys), 3, 0.75 + 0.27 * len(rows), sharey=True)
@@ -49,7 +49,7 @@ def metrics_side_by_side(comparison: Comparison, metrics: Sequence[str] | None =
 
 @styled
 def predicate_gain(comparison: Comparison, row: str, baseline: str | None = None) -> Figure:
-    """Each predicate's gain in R@100 over the baseline, from the commonest in training down."""
+    """Draws each predicate's gain in R@100 over the baseline, most frequent in training first."""
     new, old = comparison[row], comparison[baseline] if baseline else comparison.rows[0]
     counted = new.evaluations[0].per_predicate
     tested = np.flatnonzero([counted[name].relations for name in comparison.predicates])
@@ -73,7 +73,7 @@ def predicate_gain(comparison: Comparison, row: str, baseline: str | None = None
 
 @styled
 def oracle_recall(comparison: Comparison) -> Figure:
-    """Oracle recall against the number M of predictions, and that of draws from a softmax."""
+    """Draws oracle recall against M, for M predictions and for M samples from the softmax."""
     rows = [row for row in comparison.rows if not row.adjustments]
     colour, entries = coloured(row.name for row in comparison.rows), dict[str, Artist]()
     titles = {"oracle_recall": "M predictions", "softmax_oracle_recall": "M draws from the softmax"}
@@ -95,7 +95,7 @@ def oracle_recall(comparison: Comparison) -> Figure:
 
 @styled
 def confusions(comparison: Comparison, row: str | None = None, top: int = 15) -> Figure:
-    """The commonest mistakes among relations whose two boxes were found, over all seeds."""
+    """Draws the commonest mistakes among relations whose two boxes were found, over all seeds."""
     chosen = comparison[row] if row else comparison.rows[0]
     each = [one.matches for one in chosen.evaluations if one.matches]
     pairs = np.concatenate([np.c_[one.classes[:, 1], one.guessed] for one in each]) - 1
@@ -118,7 +118,7 @@ def confusions(comparison: Comparison, row: str | None = None, top: int = 15) ->
 
 @styled
 def training_curves(comparison: Comparison) -> Figure:
-    """The loss and the validation recalls, with a line for each seed."""
+    """Draws the loss and the validation recalls, with a line for each seed."""
     titles = {"train/loss": "loss", "val/R@100": "validation R@100"}
     titles["val/mR@100"] = "validation mR@100"
     colour, entries = coloured(row.name for row in comparison.rows), dict[str, Artist]()
@@ -131,7 +131,7 @@ def training_curves(comparison: Comparison) -> Figure:
                     style = ".-" if len(curve) < 10 else "-"
                     points = list(curve), list(curve.values())
                     [entries[row.model]] = axes.plot(*points, style, color=colour[row.name], lw=1)
-    # The first steps' loss would flatten the rest.
+    # The axis ignores the first steps, whose high loss would make the rest look flat.
     if later := [y[len(y) // 20 :] for y in (np.array(line.get_ydata()) for line in grid[0].lines)]:
         low, high = min(map(min, later)), max(map(max, later))
         grid[0].set_ylim(low - 0.05 * (high - low) - 1e-3, high + 0.2 * (high - low) + 1e-3)
@@ -145,7 +145,7 @@ def training_curves(comparison: Comparison) -> Figure:
 
 @styled
 def trade_off(comparison: Comparison) -> Figure:
-    """Recall against mean recall. A line follows a model through every strength of adjustment."""
+    """Draws recall against mean recall, with a line per model over the adjustment strengths."""
     colour, entries = coloured(row.name for row in comparison.rows), dict[str, Artist]()
     figure, [axes] = panels(1, 1, max(4.6, 0.22 * len(comparison.rows)))
     for row in comparison.rows:

@@ -1,4 +1,4 @@
-"""A comparison's tables, as text, Markdown, LaTeX and CSV. Names stay text in each."""
+"""A comparison's tables, as text, Markdown, LaTeX and CSV. Names are escaped in each."""
 
 import csv
 import io
@@ -118,7 +118,7 @@ def rendered(template: str, comparison: Comparison, **values: object) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    """A line for each row and metric, whether the other tables show it or not."""
+    """Returns a line for each row and metric, including metrics that the other tables omit."""
     baseline, text = comparison.rows[0], io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     heading = "model source metric seeds mean std low high gain gain_low gain_high"
@@ -138,4 +138,5 @@ def as_csv(comparison: Comparison) -> str:
 
 
 def _no_formula(text: str) -> str:
+    """Prefixes a quote to text that a spreadsheet would run as a formula."""
     return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text

@@ -15,16 +15,19 @@ from sgg_jax.data.photos import read_photo
 from sgg_jax.ops.boxes import area, iou
 from sgg_jax.report.style import coloured, shortened
 
-_SAME_PLACE = 0.5  # an IoU
+_SAME_PLACE = 0.5  # boxes with a higher IoU count as the same object
 _PHOTO_INCHES, _GRAPH_INCHES, _ROW_INCHES, _DPI = 6.0, 6.0, 0.5, 110
 Triple = tuple[int, str, int]  # with the text to show for its predicate
 
 
 def draw_graph(graph: Mapping[str, Any], triples: int = 10) -> Figure:
-    """Draws the best `triples` of a prediction, less any that repeat a better one's two places.
+    """Returns a figure of a prediction: the photo with its boxes, and the triples beside it.
 
-    Without a `file`, the boxes lie on a blank. With several readings, an edge lists each predicate
-    that they gave it.
+    Args:
+        graph: A result of `predict_photos` or `Run.predict`. Without a `file`, the background is
+            blank. With several seeds, an edge lists its three most frequent predicates.
+        triples: How many of the best triples to draw. A triple is skipped if a better one joins
+            nearly the same two boxes.
     """
     shown = _distinct(graph, triples)
     names = _numbered(graph["labels"], [box for s, _, o in shown for box in (s, o)])
@@ -65,7 +68,7 @@ def _distinct(graph: Mapping[str, Any], most: int) -> list[Triple]:
 
 
 def _numbered(labels: Sequence[str], boxes: Sequence[int]) -> dict[int, str]:
-    """Boxes of one class are told apart by a number."""
+    """Returns a name for each box: its class, with a number if several boxes share it."""
     distinct = list(dict.fromkeys(boxes))
     totals, seen, names = Counter(labels[box] for box in distinct), Counter[str](), {}
     for box in distinct:
@@ -93,7 +96,7 @@ def _draw_boxes(
     axes.imshow(np.asarray(photo), extent=(0, size[0], size[1], 0))
     axes.set_axis_off()
     per_inch, taken = size.max() / _PHOTO_INCHES, list[np.ndarray]()
-    # Small boxes have the fewest good places for a name, so they choose first.
+    # Small boxes have the fewest good positions for a name, so they are placed first.
     for box in sorted(names, key=lambda box: area(np.array(graph["boxes"][box]))):
         x1, y1, x2, y2 = graph["boxes"][box]
         for colour, width in (("white", 3.2), (colours[box], 2.0)):
@@ -111,7 +114,7 @@ def _draw_boxes(
 def _draw_triples(
     axes: Axes, shown: Sequence[Triple], names: Mapping[int, str], colours: Mapping[int, str]
 ) -> None:
-    """Subjects, predicates and objects in three columns, with a row for each predicate."""
+    """Draws subjects, predicates and objects in three columns, with a row per predicate."""
     axes.set(xlim=(0, 1), ylim=(max(len(shown), 1) - 0.4, -0.6))
     axes.set_axis_off()
     if not shown:
@@ -137,7 +140,7 @@ def _draw_triples(
 
 
 def _heights(ends: Sequence[int]) -> dict[int, float]:
-    """Each box at the mean of its rows, moved until no two are closer than one row."""
+    """Returns each box's y position: the mean of its rows, but at least one row from others."""
     wanted = {box: np.flatnonzero(np.equal(ends, box)).mean() for box in dict.fromkeys(ends)}
     order, steps = sorted(wanted, key=wanted.__getitem__), np.arange(len(wanted))
     slack = np.maximum.accumulate([wanted[box] for box in order] - steps)

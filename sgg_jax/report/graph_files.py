@@ -12,11 +12,11 @@ from sgg_jax._internal.outputs import written_whole
 from sgg_jax.data.photo_files import PICTURE_SUFFIX
 from sgg_jax.errors import SggError
 
-_NAME_BYTES = 200  # leaves room for a suffix, where a name may have 255
+_NAME_BYTES = 200  # a file name may have 255 bytes, and the suffix needs some
 
 
 def check_no_results(file: Path, pictures: bool) -> None:
-    """Refuses a folder with earlier graphs, or with pictures that new ones could replace."""
+    """Raises if the folder has earlier graphs, or pictures that new ones could replace."""
     earlier = sorted(file.parent.glob(f"*{PICTURE_SUFFIX}")) if pictures else []
     if found := next(filter(Path.exists, [file, *earlier]), None):
         raise SggError(f"{found}: already exists; use another --out, or pass --overwrite")
@@ -48,7 +48,7 @@ def write_graphs(graphs: Iterable[Mapping[str, Any]], file: Path, triples_drawn:
 
 
 def _unused(stem: str, taken: set[str]) -> str:
-    """Some file systems ignore case."""
+    """Returns a name not in `taken`, and adds it. Ignores case, as some file systems do."""
     numbered = (f"{stem}-{number}" for number in itertools.count(len(taken)))
     name = next(n for n in itertools.chain([stem], numbered) if n.casefold() not in taken)
     taken.add(name.casefold())

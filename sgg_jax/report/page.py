@@ -23,7 +23,7 @@ from sgg_jax.runs.inputs import SceneInput
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.run import Run
 
-_MOST_PER_SECTION = 4  # of the figures that are drawn for each row
+_MOST_PER_SECTION = 4  # limits the sections that have one figure per row
 _TYPICAL_BOXES = 8
 _Section = tuple[str, str, list[Figure]]  # a title, an explanation and figures
 
@@ -55,8 +55,8 @@ def write_report(comparison: Comparison, out: str | Path) -> Path:
 
 
 def _as_svg(figure: Figure) -> str:
-    """Returns base64, with no date or random id, so that the same results give the same page."""
-    # As text, a name in any script is drawn with the browser's fonts.
+    """Returns the figure as base64 SVG. It has no date or random id, so pages are reproducible."""
+    # Text is kept as text, so that the browser's fonts can draw names in any language.
     with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}), catch_warnings():
         filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
@@ -68,7 +68,7 @@ def _sections(comparison: Comparison) -> Iterator[_Section]:
     yield (
         "Each metric",
         f"A dot is the mean, a band its {CONFIDENCE}% interval, and a tick one seed. Overlapping "
-        "bands can still differ: the paired intervals above decide that.",
+        "bands can still hide a real difference: see the paired intervals above.",
         [figures.metrics_side_by_side(comparison)],
     )
     yield (
@@ -85,14 +85,14 @@ def _sections(comparison: Comparison) -> Iterator[_Section]:
     )
     yield (
         "The most confused predicates",
-        "How often a true predicate's pair got another as its best.",
+        "How often the best predicate for a pair was not the true one.",
         [figures.confusions(comparison, row.name) for row in rows[:_MOST_PER_SECTION]],
     )
     several = len(rows[0].evaluations[0].seeds or ()) > 1
     yield (
         "Oracle recall",
         "A relation counts if any of M predictions has it. Without PUM, all M are the same, so "
-        "draws from the softmax are the fair rival. A band spans the seeds.",
+        "draws from the softmax are the fair baseline. A band spans the seeds.",
         [figures.oracle_recall(comparison)] if several else [],
     )
     yield (
@@ -119,7 +119,7 @@ def _on_a_scene(
     wanted: Callable[[Settings], bool],
     draw: Callable[[Run, SceneInput], Figure],
 ) -> list[Figure]:
-    """Draws the first seed of each wanted model, on the split's first scene of a typical size."""
+    """Draws a figure for each wanted model's first run, on a scene with a typical box count."""
     drawn = []
     models = {row.model: row.runs[0] for row in comparison.rows if wanted(row.settings)}
     for name, path in list(models.items())[:_MOST_PER_SECTION]:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 Arguments = ParamSpec("Arguments")
 Key = TypeVar("Key")
-# Dark enough for white text, and far apart.
+# Dark enough for white text, and easy to tell apart.
 _COLOURS = (
     "#1f77b4", "#d62728", "#2b8a3e", "#e8590c", "#7048e8", "#c2255c", "#0b7285", "#8c564b",
     "#7a7a00", "#1a237e", "#a61e9e", "#495057", "#5c940d", "#000000",
@@ -32,7 +32,7 @@ def shortened(name: str, longest: int = 22) -> str:
 
 
 def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
-    """Leaves the user's own settings alone. A class name with dollar signs is not a formula."""
+    """Applies our style during `draw` only. Dollar signs in names are not parsed as formulas."""
 
     @wraps(draw)
     def in_style(*arguments: Arguments.args, **options: Arguments.kwargs) -> Figure:
@@ -43,7 +43,7 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
             "figure.constrained_layout.use": True,
         }):  # fmt: skip
             figure = draw(*arguments, **options)
-            for axes in figure.axes:  # ticks are made on first use, with the settings of that time
+            for axes in figure.axes:  # ticks are created lazily, so create them in this style
                 axes.get_xticklabels(), axes.get_yticklabels()
             return figure
 
@@ -53,7 +53,7 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
 def panels(
     count: int, columns: int, height: float, sharey: bool = False
 ) -> tuple[Figure, list[Axes]]:
-    """`height` is that of one row of panels, in inches."""
+    """Returns a figure and its `count` axes. `height` is that of one row, in inches."""
     columns = min(columns, count)
     rows = -(-count // columns)
     figure = Figure((WIDTH, rows * height))

@@ -27,7 +27,7 @@ def metrics_table(evaluation: Evaluation) -> str:
 
 
 def oracle_table(evaluation: Evaluation) -> str:
-    """Oracle recall for each number M of predictions."""
+    """Returns a table of oracle recall for each number M of predictions."""
     columns = {
         **(evaluation.oracle_recall_at or {}),
         "oR": evaluation.oracle_recall,
@@ -39,7 +39,7 @@ def oracle_table(evaluation: Evaluation) -> str:
 
 
 def predicates_table(evaluation: Evaluation) -> str:
-    """Recall for each predicate, the commonest first."""
+    """Returns a table of recall for each predicate, the most frequent first."""
     ranked = sorted(evaluation.per_predicate.items(), key=lambda item: -item[1].relations)
     rows = [
         [name, str(row.relations), *(f"{value:.2f}" for value in row.recall.values())]
@@ -49,6 +49,6 @@ def predicates_table(evaluation: Evaluation) -> str:
 
 
 def curve_table(curve: Sequence[Mapping[str, float]]) -> str:
-    """Recall at each strength of logit adjustment."""
+    """Returns a table of recall at each strength of logit adjustment."""
     keys = ["strength", *(f"{name}@{k}" for k in KS[1:] for name in ("R", "mR", "F"))]
     return aligned([keys, *([f"{point[key]:.2f}" for key in keys] for point in curve)])

@@ -1,4 +1,4 @@
-"""Finds damage in a checkpoint's files. Orbax would read a changed bit as another weight."""
+"""Finds damage in a checkpoint's files. Orbax alone would load a flipped bit unnoticed."""
 
 import logging
 import tempfile
@@ -40,7 +40,7 @@ def write_checksums(checkpoint: Path, best_step: int) -> None:
 
 
 def add_file(checkpoint: Path, name: str, value: object, best_step: int) -> None:
-    """Adds a JSON file to a saved checkpoint. It counts only once the checksums list it."""
+    """Adds a JSON file to a saved checkpoint. It is ignored until the checksums list it."""
     sums = read_json(checkpoint / _FILE, _Sums).crc32
     write_json(checkpoint / name, value)
     write_json(checkpoint / _FILE, _Sums(best_step, sums | {name: _crc32(checkpoint / name)}))
@@ -66,7 +66,7 @@ def verify(checkpoint: Path, item: str = "") -> int:
 
 
 def set_aside_damaged(folder: Path) -> None:
-    """Leaves a whole checkpoint as the newest. If there is none, nothing is moved."""
+    """Moves away checkpoints newer than the last intact one. Raises if all are damaged."""
     faults: dict[int, SggError] = {}
     for step in reversed(saved_steps(folder)):
         try:

@@ -20,13 +20,13 @@ _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 
 
 class CurveWriter:
-    """SummaryWriter's thread would die on a full disk, and leave training waiting for ever."""
+    """Writes TensorBoard events without a thread. SummaryWriter hangs when the disk is full."""
 
     def __init__(self, folder: Path, steps_done: int) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
         self._events = EventsWriter(str(folder.resolve() / "events"), f".{steps_done:09}")
-        # What a killed run logged after its last checkpoint is about to be logged again.
+        # Tells TensorBoard to drop what a killed run logged after its last checkpoint.
         self._add(steps_done + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
@@ -47,9 +47,9 @@ class CurveWriter:
 
 
 def logged_curves(workdir: Path) -> dict[str, dict[int, float]]:
-    """Values by step, for names such as `train/loss` and `val/R@100`."""
+    """Returns the values by step, for names such as `train/loss` and `val/R@100`."""
     curves: defaultdict[str, dict[int, float]] = defaultdict(dict)
-    # Names begin with the time, so what a resumed run logged again comes last, and wins.
+    # File names sort by time, so a resumed run's values replace the earlier ones.
     for path in sorted(RunFolder(workdir).tensorboard.glob("events.out.tfevents.*")):
         for event in _events(path.read_bytes()):
             for value in event.summary.value:

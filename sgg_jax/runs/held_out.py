@@ -30,9 +30,9 @@ class TrainingScenes(NamedTuple):
         return cls(str(folder.path), record, folder.scene_hashes() if kept else None)
 
     def check_held_out(self, split: Split, own_store: bool) -> None:
-        """Raises if a validation or test split has any of them.
+        """Raises if a validation or test split contains any of the run's training scenes.
 
-        `own_store` says that the user did not name the split's store.
+        `own_store` is true if the split is from the run's default store, not one from --data.
         """
         if split.name == "train" or self.record.store_fingerprint == IMPORTED:
             return
@@ -42,7 +42,7 @@ class TrainingScenes(NamedTuple):
             return
         unknown = f"{self.run} {_UNKNOWN}"
         if own_store:
-            raise SggError(f"{unknown}. If it never trained on these, name this store with --data")
+            raise SggError(f"{unknown}. If these scenes are held out, pass this store as --data")
         _log.warning("%s, so nothing checks that it never trained on these scenes", unknown)
 
     def inherited(self) -> Hashes:
@@ -54,7 +54,7 @@ class TrainingScenes(NamedTuple):
         return np.empty(0, np.uint64)
 
     def _known(self) -> Hashes | None:
-        """Where a run kept none, its store gives them, if that is unchanged."""
+        """Returns the saved hashes, or those of the run's store if it is unchanged, or None."""
         if self.hashes is not None:
             return self.hashes
         settings = self.record.config

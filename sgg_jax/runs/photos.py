@@ -39,10 +39,17 @@ def predict_photos(
 ) -> Iterator[dict[str, Any]]:
     """Yields a line of a predictions file for each photo, in that photo's own pixels.
 
-    `photos` are files or folders. `boxes` is a file or a list with an entry for each photo;
-    without it, the run's own detector finds the boxes, or else OWL-ViT.
-
     A photo that fails is skipped. After the last graph, one `SggError` lists the failures.
+
+    Args:
+        run: From `load_run` or `train`.
+        photos: Files, or folders to search.
+        boxes: A file or a list, with an entry for each photo. Without it, a detector is used.
+        detector: "own" or "owlvit". The default is the run's own, if it has one.
+        max_detections: The most boxes to detect in a photo. The default is 80.
+        effect: Replaces the config's effect, for example with "tde" or "none".
+        seeds: With PUM, one prediction is made for each.
+        top_k: The number of triples to keep for each photo.
     """
     chosen, task = checked_seeds(seeds), run.config.task
     if boxes is not None and (detector or max_detections is not None):
@@ -50,7 +57,7 @@ def predict_photos(
     if len(chosen) > 1 and not run.config.pum.enabled:
         raise SggError("several seeds would be ignored: without PUM, a photo has one prediction")
     check_top_k(top_k)
-    # These refuse a wrong effect before a detector is loaded.
+    # These two calls raise on an invalid effect, before a detector is loaded.
     run.predictor(effect)
     run.strength(effect)
     paths, faults = find_photos([photos] if isinstance(photos, str | Path) else photos)
@@ -87,7 +94,7 @@ def predict_photos(
                 for scene, predictions in run.predict_each(examples, effect, chosen):
                     yield _record(scene, predictions, run, top_k)
                 break
-            except SggError as error:  # the model refused one photo; the rest are in `examples`
+            except SggError as error:  # one photo failed in the model; continue with the rest
                 failures.blame_latest(error)
         if failures.messages:
             raise _failure(failures.messages)
@@ -107,7 +114,7 @@ class _Failures:
     def without(
         self, work: Callable[[Path], Example], paths: Sequence[Path], threads: int
     ) -> Iterator[Example]:
-        """Yields `work(path)` for each path, less those that fail."""
+        """Yields `work(path)` for each path, and skips those that fail."""
 
         def attempt(path: Path) -> Example | str:
             try:
@@ -123,7 +130,7 @@ class _Failures:
                 yield result
 
     def blame_latest(self, error: SggError) -> None:
-        """Records a failure of the photo yielded last. With no such photo, raises it."""
+        """Records the error for the photo yielded last. Raises it if there is no such photo."""
         if self._latest is None:
             raise error
         self._add(f"{self._latest}: {error}")
@@ -145,7 +152,7 @@ def _failure(messages: Sequence[str]) -> SggError:
 
 
 def _of_known_classes(found: Scene) -> Scene:
-    """A detector may have classes that the run lacks."""
+    """Drops the detections whose class is not in the run's vocabulary."""
     kept = found.labels > 0
     return replace(found, **{k: getattr(found, k)[kept] for k in ("boxes", "labels", "scores")})
 
@@ -153,7 +160,7 @@ def _of_known_classes(found: Scene) -> Scene:
 def _record(
     scene: Scene, predictions: Sequence[Prediction], run: Run, top_k: int
 ) -> dict[str, Any]:
-    """Pairs are ranked by their scores' mean over the predictions."""
+    """Returns a photo's output line. Scores are averaged over the predictions."""
     mean = np.mean([prediction.predicate_scores for prediction in predictions], axis=0)
     prediction = predictions[0]._replace(predicate_scores=mean)
     record = graph_record(scene, prediction, run.vocabulary, run.config.task, top_k)

@@ -17,10 +17,11 @@ def check_top_k(top_k: int) -> None:
 def graph_record(
     scene: Scene, prediction: Prediction, vocabulary: Vocabulary, task: str, top_k: int
 ) -> dict[str, Any]:
-    """Returns the boxes and the `top_k` best triples, one a pair."""
+    """Returns the boxes and the `top_k` best triples, one per pair."""
     check_top_k(top_k)
     record = to_graph(prediction, depth=0).record(vocabulary)
     if task == "sgcls" and len(scene.scores):
-        # `box_scores` includes the model's own doubt, which must not count twice if fed back.
+        # `box_scores` includes the model's confidence. If this record is given as input again,
+        # that must not be applied twice.
         record[DETECTOR_SCORES] = scene.scores.tolist()
     return {**record, "triples": record["triples"][:top_k]}
