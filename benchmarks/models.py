@@ -16,13 +16,14 @@ from workloads import BOX_COUNTS, random_box_counts, write_random_store
 from sgg_jax._internal.devices import Devices
 from sgg_jax.config.loading import load_config, overridden, settings_from
 from sgg_jax.config.schema import Effect
-from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store.reading import Store
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import Evaluator, Request
-from sgg_jax.models.building import build_model, initial_variables
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.variables import initial_variables
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.objective import supervised
+from sgg_jax.training.starting import data_info
 from sgg_jax.training.step import build_step, initial_state
 
 _EVALUATION_BATCHES = 16
@@ -38,8 +39,8 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    **{name: Workload(name) for name in ("dist", *_WITH_TDE, "kern")},
-    **{f"{name}/pum": Workload(name, _PUM) for name in ("dist", *_WITH_TDE, "kern")},
+    **{name: Workload(name) for name in ("dist", *_WITH_TDE, "kern", "penet")},
+    **{f"{name}/pum": Workload(name, _PUM) for name in ("dist", *_WITH_TDE, "kern", "penet")},
     **{f"{name}/tde": Workload(name, _TDE) for name in _WITH_TDE},
     **{f"{name}/tde/pum": Workload(name, _TDE | _PUM) for name in _WITH_TDE},
     "dist/float32": Workload("dist", {"model.precision": "float32"}),
@@ -62,14 +63,12 @@ class _Trainer:
     def __init__(self, store: Store, config: str, changes: Mapping[str, Any]) -> None:
         self.devices = Devices()
         self.settings = settings = settings_from(overridden(load_config(config), changes))
-        self.model = build_model(settings, store.vocabulary)
-        counted = count_statistics(store["train"].scenes(), store.vocabulary)
-        variables = initial_variables(self.model, store.spec, counted, 0)
-        self.state = self.devices.replicate(initial_state(variables, settings))
-        self.step = build_step(
-            self.model, settings, self.devices, supervised(settings, store["train"])
-        )
-        self.batches = TrainingBatches(store["train"], settings, self.devices)
+        parts, split = Parts(settings), store["train"]
+        self.model = model = parts.model(data_info(settings, split))
+        self.state = self.devices.replicate(initial_state(initial_variables(model, 0), settings))
+        self.step = build_step(model, settings, self.devices, supervised(parts, model, split))
+        sampler = parts.built("sampler", model.data)
+        self.batches = TrainingBatches(split, settings, sampler, self.devices)
 
     def train(self, batches: Any) -> object:
         for batch in batches:
@@ -99,7 +98,7 @@ def model_figures(name: str, repeats: int) -> Figures:
     shapes = jax.eval_shape(lambda: trainer.state)
     record(f"train/{name}", partial(trainer.train, [batch]), 1, trainer.step, shapes, batch)
 
-    predictor = Predictor(trainer.model, store.spec, effect, trainer.devices)
+    predictor = Predictor(trainer.model, effect, trainer.devices)
     variables, shard = trainer.state.variables, jax.tree.map(lambda x: x[0], batch)
     test = store["test"]
     evaluator = Evaluator(predictor, settings.task, store.vocabulary, test.predicate_counts())

@@ -7,8 +7,46 @@ docs/results.md has its scores, its run time and the ablation behind it.
 
 from ml_collections import ConfigDict
 
-from sgg_jax.config import best_config
+from sgg_jax.config import preset_config
+
+MODEL = {
+    "batch_size": 32,
+    "adjustment.enabled": True,
+    "model.encoder": "transformer",
+    "model.head": "mlp",
+    "model.heads": 4,
+    "model.object_layers": 1,
+    "model.edge_layers": 1,
+    "model.pair_layers": 2,
+    "model.pair_dropout": 0.4,
+    "model.count_pairs": "all",
+    "model.count_mixing": 0.15,
+    "loss.predicates": "all",
+    "optimizer.name": "adamw",
+    "optimizer.epsilon": 1e-7,
+    "optimizer.weight_decay": 0.3,
+    "optimizer.warmup_steps": 100,
+    "optimizer.schedule": "cosine",
+    "sampling.max_pairs": 32,
+    "sampling.flips": True,
+    "validation.every": 4000,
+    "validation.effect": "none",
+}
+# For all of VG150 and features from photos. Scaled from SMALL, and not tuned.
+PAPER = {
+    "steps": 36_000,
+    "model.hidden_dim": 256,
+    "model.pair_dim": 768,
+    "optimizer.rate_per_image": 3e-5,
+}
+# Chosen on validation data.
+SMALL = {
+    "steps": 12_000,
+    "model.hidden_dim": 64,
+    "model.pair_dim": 192,
+    "optimizer.rate_per_image": 1e-4,
+}
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return best_config(preset)
+    return preset_config(preset, MODEL, PAPER, SMALL)

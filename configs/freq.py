@@ -7,8 +7,8 @@ docs/results.md has its scores and run times.
 
 from ml_collections import ConfigDict
 
-from sgg_jax.config import frequency_config
+from sgg_jax.config import preset_config
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return frequency_config(preset)
+    return preset_config(preset, {"model.head": "frequency"}, paper={}, small={})

@@ -7,8 +7,19 @@ docs/results.md has its scores and run times.
 
 from ml_collections import ConfigDict
 
-from sgg_jax.config import encoder_config
+from sgg_jax.config import load_config, overridden
+
+PUM = {
+    "pum.enabled": True,
+    "pum.samples": 8,
+    "pum.training_samples": 8,
+    "pum.sample_weight": 0.1,
+    "pum.entropy_weight": 1e-4,
+}
+SMALL = {"pum.training_samples": 2}  # the same loss in expectation; eight would triple the time
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return encoder_config("kern", preset, pum=True)
+    return overridden(
+        load_config("kern", preset), PUM | (SMALL if preset in ("small", "demo") else {})
+    )

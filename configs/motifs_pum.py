@@ -7,8 +7,16 @@ docs/results.md has its scores and run times.
 
 from ml_collections import ConfigDict
 
-from sgg_jax.config import encoder_config
+from sgg_jax.config import load_config, overridden
+
+PUM = {
+    "pum.enabled": True,
+    "pum.samples": 8,
+    "pum.training_samples": 8,
+    "pum.sample_weight": 0.1,
+    "pum.entropy_weight": 1e-4,
+}
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return encoder_config("motifs", preset, pum=True)
+    return overridden(load_config("motifs", preset), PUM)

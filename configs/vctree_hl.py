@@ -7,8 +7,14 @@ docs/results.md has its scores and run times.
 
 from ml_collections import ConfigDict
 
-from sgg_jax.config import encoder_config
+from sgg_jax.config import load_config, overridden
+
+REINFORCEMENT = {
+    "paper": {"reinforcement.steps": 20_000, "reinforcement.batch_size": 1},
+    "small": {"reinforcement.steps": 500, "reinforcement.batch_size": 16},
+    "demo": {"reinforcement.steps": 100, "reinforcement.batch_size": 16},
+}
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return encoder_config("vctree", preset, reinforced=True)
+    return overridden(load_config("vctree", preset), REINFORCEMENT[preset or "paper"])

@@ -7,8 +7,42 @@ docs/results.md has its scores and run times.
 
 from ml_collections import ConfigDict
 
-from sgg_jax.config import encoder_config
+from sgg_jax.config import preset_config
+
+MODEL = {
+    "model.encoder": "vtranse",
+    "model.head": "causal",
+    "model.fusion": "sum",
+}
+PAPER = {
+    "steps": 50_000,
+    "batch_size": 12,
+    "model.hidden_dim": 512,
+    "model.pair_dim": 4096,
+    "optimizer.name": "sgd",
+    "optimizer.rate_per_image": 0.01,
+    "optimizer.weight_decay": 1e-4,
+    "optimizer.schedule": "plateau",
+}
+# Chosen on validation data.
+SMALL = {
+    "steps": 6000,
+    "batch_size": 32,
+    "model.hidden_dim": 64,
+    "model.pair_dim": 256,
+    "model.count_smoothing": 300.0,
+    "model.auxiliary_weight": 0.1,
+    "model.precision": "float32",
+    "optimizer.name": "adamw",
+    "optimizer.rate_per_image": 1e-4,
+    "optimizer.epsilon": 1e-7,  # its gradients are small, so a large ε would drown them
+    "optimizer.weight_decay": 0.03,
+    "optimizer.warmup_steps": 100,
+    "optimizer.schedule": "cosine",
+    "validation.every": 500,
+    "validation.effect": "none",
+}
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return encoder_config("vtranse", preset)
+    return preset_config(preset, MODEL, PAPER, SMALL)

@@ -19,6 +19,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from sgg_jax.errors import SggError
+
 Logits = Float[Array, "*pairs predicates"]
 Wide = Float[Array, "*pairs width"]
 Fusion = Callable[..., Array]
@@ -79,6 +81,10 @@ def mfh(
     >>> mfh(jnp.array([1.0, 2, 3, 4]), jnp.ones(4), factor=2, blocks=2).tolist()
     [3.0, 11.0]
     """
+    if x.shape[-1] % (factor * blocks):
+        raise SggError(
+            f"the width (model.merge_dim = {x.shape[-1]}) must be a multiple of {factor * blocks}"
+        )
     products = jnp.split(x * y, blocks, axis=-1)
     for block in range(1, blocks):
         products[block] *= products[block - 1]

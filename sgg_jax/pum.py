@@ -21,6 +21,7 @@ from sgg_jax.losses.cross_entropy import Targets, cross_entropy
 Keys = Key[Array, ""] | Key[Array, " pairs"]
 Classifier = Callable[[Array], Float[Array, "pairs predicates"]]  # of one sample
 
+PAPER_ENTROPY_FLOOR = 200.0
 # Added to each variance, as a share of it, so that a singular covariance can be factorised.
 _JITTER = 1e-4
 
@@ -97,7 +98,7 @@ def uncertainty_aware_loss(
     samples: int = 8,
     sample_weight: float = 0.1,
     entropy_weight: float = 1e-4,
-    entropy_floor: float = 200.0,
+    entropy_floor: float = PAPER_ENTROPY_FLOOR,
 ) -> Float[Array, " pairs"]:
     """Each pair's loss (Eqs. 11–14), for the classifier φ and N samples z:
 
@@ -105,16 +106,33 @@ def uncertainty_aware_loss(
 
     The keywords are N, λ, α and γ.
     """
-
-    def loss_at(z: Array) -> Array:
-        return cross_entropy(logits_of(z), predicates)
-
-    sampled = _mean_of(lambda noise: loss_at(gaussian.at(noise)), _noise(key, gaussian, samples))
-    return (
-        (1 - sample_weight) * loss_at(gaussian.mean)
-        + sample_weight * sampled
-        + entropy_weight * jax.nn.relu(entropy_floor - entropy(gaussian))
+    sampled = jax.vmap(cross_entropy, (0, None))(
+        sampled_logits(key, gaussian, logits_of, samples), predicates
     )
+    at_mean, weights = (
+        cross_entropy(logits_of(gaussian.mean), predicates),
+        (sample_weight, entropy_weight),
+    )
+    return weighted_loss(at_mean, sampled, entropy_floor - entropy(gaussian), *weights)
+
+
+def sampled_logits(
+    key: Keys, gaussian: Gaussian, logits_of: Classifier, samples: int
+) -> Float[Array, "samples pairs predicates"]:
+    """Returns φ(z) for each sample z. They are classified one at a time, to save memory."""
+    return jax.lax.map(lambda noise: logits_of(gaussian.at(noise)), _noise(key, gaussian, samples))
+
+
+def weighted_loss(
+    at_mean: Float[Array, " pairs"],
+    sampled: Float[Array, "samples pairs"],
+    missing_entropy: Float[Array, " pairs"],
+    sample_weight: float,
+    entropy_weight: float,
+) -> Float[Array, " pairs"]:
+    """Combines the terms of `uncertainty_aware_loss`, for any loss in place of CE."""
+    mixed = (1 - sample_weight) * at_mean + sample_weight * sampled.mean(axis=0)
+    return mixed + entropy_weight * jax.nn.relu(missing_entropy)
 
 
 def predict(

@@ -11,19 +11,21 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import sgg_jax
-from sgg_jax.config.loading import overridden, settings_from
-from sgg_jax.config.schema import LossSettings
+from sgg_jax.config.loading import overridden, settings_from, with_references
+from sgg_jax.config.schema import LossSettings, Settings, checked
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
-from sgg_jax.data.pairs import candidate_pairs
+from sgg_jax.data.pairs import candidate_pairs, every_scene
 from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene
-from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store.arrays import checksum
 from sgg_jax.data.store.opening import open_store
-from sgg_jax.models.building import build_model, initial_variables, with_label_embeddings
-from sgg_jax.models.compatibility import ignored_settings
-from sgg_jax.models.loss import supervised_loss
+from sgg_jax.losses.cross_entropy import cross_entropy
+from sgg_jax.losses.supervised import supervised_loss
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.variables import initial_variables
+from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.monitor import Monitor
+from sgg_jax.training.starting import data_info
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(os.environ.get("SGG_GOLDEN") or ROOT / "tests/parity/golden")
@@ -81,19 +83,21 @@ TINY = {
 
 def tiny_config(store, changes=None, name="dist:small"):
     config = overridden(sgg_jax.load_config(name), {"data": str(store), **(changes or {})})
-    ignored = dict(ignored_settings(settings_from(config)))
-    tiny = {key: value for key, value in TINY.items() if key not in ignored}
+    parts = Parts(checked(with_references(config), Settings))
+    read = {*(f"model.{name}" for name in parts.options("model")[0]), "steps", "batch_size"}
+    tiny = {k: v for k, v in TINY.items() if k in read or (parts.learns and "model." not in k)}
     return overridden(config, tiny | (changes or {}))
 
 
 def new_model(config):
     """The config's model and its first variables."""
     settings = settings_from(config)
-    store = open_store(settings.data)
-    model = build_model(with_label_embeddings(settings, store.spec), store.vocabulary)
-    overlapping = settings.model.count_pairs == "overlapping"
-    statistics = count_statistics(store["train"].scenes(), store.vocabulary, overlapping)
-    return model, initial_variables(model, store.spec, statistics, seed=0)
+    model = Parts(settings).model(data_info(settings, open_store(settings.data)["train"]))
+    return model, initial_variables(model, seed=0)
+
+
+def training_batches(split, settings, devices, rewarded=False):
+    return TrainingBatches(split, settings, every_scene, devices, rewarded)
 
 
 def one_batch(examples, shape, spec, classes):
@@ -193,4 +197,4 @@ def edited_store(store, copy, edit):
     return copy
 
 
-total_loss = functools.partial(supervised_loss, LossSettings(), None)
+total_loss = functools.partial(supervised_loss, LossSettings(), cross_entropy)

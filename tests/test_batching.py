@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from helpers import tiny_config
+from helpers import tiny_config, training_batches
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,7 +16,6 @@ from sgg_jax.data.packing import EMPTY, MAX_SHAPES, Shape, plan_batches
 from sgg_jax.data.pairs import annotated_pairs, sample_pairs
 from sgg_jax.data.scenes import Example, Features, FeatureSpec, Scene, union_pairs
 from sgg_jax.data.store.opening import open_store
-from sgg_jax.training.batches import TrainingBatches
 
 
 @given(
@@ -123,7 +122,7 @@ def test_sampled_pairs_keep_their_budget_target_and_union(
 def test_a_batch_depends_only_on_the_seed_and_its_step(store, one_device):
     def batches(seed, after):
         settings = settings_from(tiny_config(store, {"seed": seed, "sampling.max_pairs": 10}))
-        stream = TrainingBatches(open_store(store)["train"], settings, one_device).after(after)
+        stream = training_batches(open_store(store)["train"], settings, one_device).after(after)
         return jax.device_get(list(itertools.islice(stream, 15 - after)))
 
     whole = batches(seed=0, after=0)

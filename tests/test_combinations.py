@@ -1,7 +1,6 @@
 """Every encoder with every head, loss and task, traced but not compiled; and pairs in blocks."""
 
 import itertools
-from functools import partial
 
 import jax
 import numpy as np
@@ -12,14 +11,14 @@ from sgg_jax._internal.devices import AXIS
 from sgg_jax.config.loading import settings_from
 from sgg_jax.config.schema import Effect
 from sgg_jax.data.store.opening import open_store
-from sgg_jax.models.encoders.registry import ENCODERS
+from sgg_jax.models.assembly import BUILT_IN, Parts
 from sgg_jax.training.objective import supervised
 
 HEADS = [
     (name, head)
-    for name, encoder in ENCODERS.items()
+    for name in BUILT_IN["encoder"]
     for head in ("own", "causal", "mlp")
-    if (encoder.own_head if head == "own" else encoder.joined_by)
+    if (name, head) != ("vtranse", "own")
 ]
 LOSSES = [
     {},
@@ -42,7 +41,7 @@ def test_every_task_and_loss_gives_one_number_and_a_score_for_each_pair(store, e
             boxes_per_class=np.zeros((objects, 6, 4), np.float32) if task == "sgdet" else None,
             recall_shares=np.zeros((pairs, 4), np.float32) if "loss.predicates" in loss else None,
         )
-        objective = partial(supervised(settings_from(config), split), model)
+        objective = supervised(Parts(settings_from(config)), model, split)
         on_one_device = jax.vmap(objective, None, axis_name=AXIS, axis_size=1)
         assert jax.eval_shape(on_one_device, variables, batch, jax.random.key(0))[0].shape == (1,)
         if config.pum.enabled:
@@ -50,27 +49,9 @@ def test_every_task_and_loss_gives_one_number_and_a_score_for_each_pair(store, e
             assert scores.shape == (1, pairs, 4)
 
 
-def test_vctrees_tree_loss_is_the_same_with_weighted_targets(store):
-    model, variables = new_model(tiny_config(store, name="vctree:small"))
-    batch = first_batch(store, 2)[1]
-    drawn = np.arange(len(batch.pair_mask)) % 7 % 4 * batch.pair_mask
-
-    def loss(variables, batch):
-        options = {"train": True, "rngs": {"dropout": jax.random.key(0)}, "mutable": "averages"}
-        return model.apply(variables, batch, **options)[0].losses["tree"]
-
-    on_one_device = jax.jit(jax.vmap(loss, None, axis_name=AXIS, axis_size=1))
-
-    def tree_loss(targets):
-        return on_one_device(variables, batch._replace(predicates=targets)).item()
-
-    weighted = np.eye(4, dtype=np.float32)[drawn] * [1, 0.1, 2, 9]
-    assert tree_loss(weighted) == pytest.approx(tree_loss(drawn), rel=1e-6)
-    assert tree_loss(0 * drawn) != pytest.approx(tree_loss(drawn), rel=1e-3)
-
-
 @pytest.mark.parametrize(
-    ("name", "effect"), [("dist_pum", "te"), ("imp", "none"), ("kern", "none"), ("best", "none")]
+    ("name", "effect"),
+    [("dist_pum", "te"), ("imp", "none"), ("kern", "none"), ("best", "none"), ("penet", "none")],
 )
 def test_pairs_in_blocks_get_the_same_scores(store, monkeypatch, name, effect):
     model, variables = new_model(tiny_config(store, {"task": "sgcls"}, f"{name}:small"))
@@ -86,5 +67,5 @@ def test_pairs_in_blocks_get_the_same_scores(store, monkeypatch, name, effect):
     monkeypatch.setattr("sgg_jax.models.blocks.BLOCK_NUMBERS", 30 * model.numbers_per_pair())
     in_blocks, program = outputs()
     assert_trees_close(in_blocks, whole, rtol=1e-4, atol=1e-5)
-    width = model.pair_width()
+    width = model.head.pair_width
     assert f"tensor<27x{width}x" in program and f"tensor<27x{width}x" not in whole_program

@@ -7,16 +7,14 @@ from helpers import ROOT, SHIPPED, tiny_config
 import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.config.loading import PRESETS, fusion_config, overridden, settings_from
-from sgg_jax.config.schema import Settings, flattened
+from sgg_jax.config.schema import flattened
 from sgg_jax.fusion import FUSIONS
-from sgg_jax.models.compatibility import check_settings
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_shipped_config_is_valid(name, preset):
     settings = settings_from(sgg_jax.load_config(f"{ROOT}/configs/{name}.py:{preset}"))
-    check_settings(settings)
     assert settings == settings_from(sgg_jax.load_config(f"{name}:{preset}"))
     assert (settings.data == ":demo") == (preset == "demo")
     assert settings.pum.enabled == name.endswith("_pum")
@@ -45,7 +43,9 @@ def test_no_preset_means_the_papers_settings():
 
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs/training.md").read_text()
-    assert [key for key in flattened(Settings()) if f"`{key}`" not in manual] == []
+    own = {key for name in SHIPPED for key in flattened(settings_from(sgg_jax.load_config(name)))}
+    assert "model.rounds" in own
+    assert [key for key in own if f"`{key}`" not in manual] == []
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,13 @@ def test_the_manual_lists_every_key():
         ("dist", {"batch_size": 0}, "batch_size cannot be 0: .*>= 1"),
         ("dist", {"task": "predcl"}, "choose from predcls, sgcls, sgdet"),
         ("dist", {"optimizer.rate_per_image": "nan"}, "cannot be 'nan'"),
-        ("dist", {"model.encoder": "kern"}, "kern gives no object context"),
+        ("dist", {"model.encoder": "motif"}, "unknown encoder 'motif'; choose from motifs, "),
+        ("dist", {"model.hiden_dim": 8}, "would be ignored.* Did you mean 'model.hidden_dim'"),
+        ("dist", {"model.hidden_dim": "wide"}, "model.hidden_dim cannot be 'wide'"),
+        ("dist", {"model.count_smoothing": "nan"}, "model.count_smoothing cannot be 'nan'"),
+        ("dist", {"loss.gamma": 2}, "cross_entropy does not use it"),
+        ("dist", {"model.head": "math:sqrt"}, "must be a subclass of flax.linen.Module"),
+        ("kern", {"model.word_vectors": "glove.txt"}, "kern with the own head .* does not use it"),
         ("motifs", {"model.encoder": "vtranse"}, "vtranse has no head of its own"),
         ("motifs", {"effect": "tde"}, "an effect needs the causal head"),
         ("motifs", {"model.fusion": "gate"}, "motifs with the own head in predcls does not use it"),
@@ -71,13 +77,7 @@ def test_the_manual_lists_every_key():
         ("dist", {"model.fusion": "mix"}, "unknown fusion 'mix'; choose from sum, gate"),
         ("dist", {"model.fusion": "nowhere:mix"}, "cannot import 'nowhere:mix'"),
         ("dist", {"model.fusion": "math:sqrt"}, "two, three or four arrays"),
-        (
-            "dist",
-            {"model.fusion": "jax.numpy:vdot"},
-            r"turns arrays of shape \(3, 2048\) into \(\)",
-        ),
         ("dist", {"model.fusion": lambda c, v, z: c}, "top-level `def`"),
-        ("dist", {"model.fusion": "mfb", "model.merge_dim": 10}, r"model.merge_dim = 10"),
         (
             "dist",
             {"model.fusion": "mfb", "model.merge_blocks": 3},
@@ -92,7 +92,6 @@ def test_the_manual_lists_every_key():
         ),
         ("freq", {"effect": "tde"}, "effect = 'tde' would be ignored: FREQ"),
         ("freq", {"model.fusion": "gate"}, "would be ignored: FREQ"),
-        ("best", {"model.encoder": "kern"}, "which the mlp head needs"),
         ("motifs", {"model.count_mixing": 0.1}, "count_mixing = 0.1 would be ignored"),
         ("motifs", {"adjustment.strength": 0.5}, "adjustment.enabled is false"),
         ("best", {"adjustment.strength": 0.5, "adjustment.metric": "mR@50"}, "strength is given"),
@@ -107,7 +106,22 @@ def test_the_manual_lists_every_key():
 )
 def test_a_config_that_cannot_work_is_refused_by_name(name, changes, message):
     with pytest.raises(SggError, match=message):
-        check_settings(settings_from(overridden(sgg_jax.load_config(name), changes)))
+        settings_from(overridden(sgg_jax.load_config(name), changes))
+
+
+def test_a_change_drops_what_the_configs_file_set_for_the_replaced_part():
+    changes = {"model.encoder": "imp", "model.head": "own", "optimizer.schedule": "constant"}
+    settings = settings_from(overridden(sgg_jax.load_config("dist:small"), changes))
+    assert (settings.effect, settings.model.fusion) == ("none", "sum")
+    assert settings.model.options == {
+        "hidden_dim": 64, "embed_dim": None, "label_embeddings": None, "rounds": 3,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "rate"), [("motifs", 0.2), ("transformer", 0.1)])
+def test_none_stands_for_a_parts_default(name, rate):
+    config = overridden(sgg_jax.load_config(name), {"task": "sgcls", "model.dropout": "None"})
+    assert settings_from(config).model.dropout == rate
 
 
 def test_text_from_a_command_line_takes_the_keys_type():

@@ -28,7 +28,7 @@ from scipy.special import log_softmax, softmax
 import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.config.loading import settings_from
-from sgg_jax.config.schema import ModelSettings
+from sgg_jax.config.schema import replaced
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import annotated_pairs, candidate_pairs, recall_shares, sample_pairs
@@ -38,8 +38,8 @@ from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.features import layout
 from sgg_jax.fusion import FUSIONS
 from sgg_jax.losses.debiasing import STRENGTHS, adjusted_scores, rarity_weights
-from sgg_jax.models.fusions import bind_fusion
-from sgg_jax.models.mlp_head import mixed
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.heads.mlp import mixed
 from sgg_jax.training.flips import flipped
 from sgg_jax.training.objective import supervised
 from sgg_jax.training.sides import NO_FLIP, FlipTargets, find_flip_targets, flip_names
@@ -80,7 +80,8 @@ def test_mixing_against_plain_probabilities(seed):
 
 
 def test_only_a_bounded_fusion_gets_a_tenth_of_the_adjustment(run):
-    bounded = [name for name in FUSIONS if bind_fusion(ModelSettings(fusion=name)).is_bounded()]
+    parts = {name: Parts(replaced(run.config, {"model.fusion": name})) for name in FUSIONS}
+    bounded = [name for name in FUSIONS if parts[name].built("head", run.model.data).is_bounded]
     assert bounded == ["dist", "dist_printed", "mfb_gate"]
     example, counts = run.examples()[0], run.statistics.predicate_counts
     for model, power in ((run, 0.1), (sgg_jax.load_run(run.path, "sum"), 1)):
@@ -154,8 +155,8 @@ def test_the_losses_against_plain_numpy(store, name):
     pairs = sample_pairs(scene, matched, np.random.default_rng(0), 99, 99)
     item = Item(0, Example(scene, features), pairs, recall_shares(scene, matched, pairs, 3, 4))
     batch = pack([[item]], Shape(1, 8, 8, 8), split.spec, len(OBJECTS) + 1)
-    objective = supervised(settings_from(config), split)
-    losses = jax.pmap(lambda b: objective(model, variables, b, jax.random.key(0))[1][0], "devices")
+    objective = supervised(Parts(settings_from(config)), model, split)
+    losses = jax.pmap(lambda b: objective(variables, b, jax.random.key(0))[1][0], "devices")
 
     logits = jax.jit(model.apply)(variables, jax.tree.map(lambda x: x[0], batch))[0][:6]
     counts = np.bincount(np.concatenate([s.relations[:, 1] for s in split.scenes()]))[1:]

@@ -22,7 +22,7 @@ def test_every_learned_config_beats_freq_on_the_demo(name, frequency_recall, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["motifs", "vctree", "transformer", "vtranse", "imp", "kern", "rescagcn"]
+    "name", ["motifs", "vctree", "transformer", "vtranse", "imp", "kern", "rescagcn", "penet"]
 )
 def test_every_encoder_beats_freq_in_sgdet_on_the_demo(name, tmp_path, one_device):
     def recall(name):

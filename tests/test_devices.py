@@ -10,6 +10,7 @@ from helpers import (
     new_model,
     random_records,
     tiny_config,
+    training_batches,
     write_dataset,
     write_lines,
 )
@@ -21,7 +22,7 @@ from sgg_jax.config.schema import Effect
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import Evaluator
-from sgg_jax.training.batches import TrainingBatches
+from sgg_jax.models.assembly import Parts
 from sgg_jax.training.objective import supervised
 from sgg_jax.training.step import build_step, initial_state
 
@@ -63,16 +64,16 @@ def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
     def train_and_evaluate(count):
         devices = Devices(jax.devices("cpu")[:count])
         assert len(devices) == count
-        step = build_step(model, settings, devices, supervised(settings, train))
+        step = build_step(model, settings, devices, supervised(Parts(settings), model, train))
         state = initial_state(start, settings)
         state, scalars = devices.replicate(jax.device_get(state)), []
-        for batch in TrainingBatches(train, settings, devices).after(0):
+        for batch in training_batches(train, settings, devices).after(0):
             state, reported = step(state, batch)
             scalars.append(reported)
         for leaf in jax.tree.leaves(state):
             first, *others = (np.asarray(shard.data) for shard in leaf.addressable_shards)
             assert len(others) == count - 1 and all(np.array_equal(first, x) for x in others)
-        predictor = Predictor(model, store.spec, effect, devices)
+        predictor = Predictor(model, effect, devices)
         evaluator = Evaluator(predictor, task, store.vocabulary, train.predicate_counts())
         evaluation = evaluator.evaluate(state.variables, test)
         variables = jax.device_get(state.variables)

@@ -1,20 +1,19 @@
 """What the golden files do not pin: ResCAGCN, first weights, dropout and the causal pairings."""
 
 import jax
-import msgspec
 import numpy as np
 import pytest
 from helpers import assert_trees_close, first_batch, new_model, tiny_config
 from scipy.special import expit
 
 from sgg_jax.config.loading import settings_from
-from sgg_jax.config.schema import Effect, ModelSettings
+from sgg_jax.config.schema import Effect
 from sgg_jax.data.scenes import ordered_pairs
 from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.models.encoders.transformer import _Dropping
 from sgg_jax.models.rows import sum_by
-from sgg_jax.models.weights import Sources, orthogonal_gates
+from sgg_jax.models.weights import orthogonal_gates
 
 
 def test_rescagcn_against_its_equations(store):
@@ -61,22 +60,24 @@ def test_rescagcn_against_its_equations(store):
         objects += [affine(encoder["object_logits"], row) for row in refined]
         for (i, j), u in union.items():
             e = diamond(head["union"], diamond(head["ends"], refined[i], refined[j]), u)
-            predicates.append(affine(params["logits"], e))
+            predicates.append(affine(params["classifier"], e))
     np.testing.assert_allclose(outputs[0][: len(predicates)], predicates, rtol=1e-4, atol=1e-4)
     np.testing.assert_allclose(outputs[2][: len(objects)], objects, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("encoder", "fusion"), [("transformer", "gate"), ("imp", "mfb"), ("rescagcn", "dist")]
+    ("encoder", "fusion"),
+    [("transformer", "gate"), ("imp", "mfb"), ("rescagcn", "dist"), ("kern", "sum")],
 )
 def test_under_the_causal_head_the_effect_vanishes_at_the_baseline(store, encoder, fusion):
-    changes = {"model.encoder": encoder, "model.fusion": fusion, "model.label_embeddings": False}
+    changes = {"model.encoder": encoder, "model.fusion": fusion}
+    changes |= {"model.label_embeddings": False} if encoder in ("imp", "rescagcn") else {}
     model, variables = new_model(tiny_config(store, changes))
     _, batch = first_batch(store, 3)
     # With no geometry and no labels to tell them apart, zero features are the baseline itself.
     params = variables["params"]
-    params["geometry"]["kernel"] *= 0
-    params["geometry"]["bias"] += 1
+    params["head"]["geometry"]["kernel"] *= 0
+    params["head"]["geometry"]["bias"] += 1
     if encoder == "transformer":
         params["encoder"]["edge_embedding"] *= 0
     effect = jax.jit(lambda b: model.apply(variables, b, effect=Effect("tde", "zeros"))[0])
@@ -119,7 +120,7 @@ def test_kerns_statistics_against_plain_counting(store):
 
 @pytest.mark.parametrize(("inputs", "shape"), [(4, (8, 12)), (9, (9, 8)), (2, (2, 8))])
 def test_each_gate_of_a_tree_cell_starts_orthogonal(inputs, shape):
-    kernel = orthogonal_gates(4, inputs)(Sources(np.random.default_rng(0), None, None), shape)
+    kernel = orthogonal_gates(4, inputs)(np.random.default_rng(0), shape)
     for rows in np.split(kernel, shape[0] // inputs):
         for block in np.split(rows, shape[1] // 4, axis=1):
             np.testing.assert_allclose(np.linalg.svdvals(block), 1)
@@ -128,7 +129,7 @@ def test_each_gate_of_a_tree_cell_starts_orthogonal(inputs, shape):
 def test_attention_dropout_has_its_rate_and_no_pattern(store):
     _, batch = first_batch(store, 12)
     real = batch.object_mask.sum()
-    layer = _Dropping(msgspec.structs.replace(ModelSettings(), dropout=0.25), batch, True)
+    layer = _Dropping("float32", batch, 0.25)
     ones = np.ones((16, *batch.labels.shape * 2), np.float32)
     kept = layer.apply({}, ones, method="drop_links", rngs={"dropout": jax.random.key(0)})
     kept = np.asarray(kept)[:, :real, :real]

@@ -67,10 +67,14 @@ def test_rows_go_by_name_and_counts_come_from_the_new_data(run, tmp_path, comman
 
     table, old, fresh = (r.params["encoder"]["edge_embedding"] for r in (new, run, scratch))
     np.testing.assert_allclose(table, [old[0], old[5], fresh[2], old[3], old[4]], atol=1e-6)
-    kernel, old, fresh = (r.params["visual_logits"]["kernel"].T for r in (new, run, scratch))
+    kernel, old, fresh = (
+        r.params["head"]["visual_logits"]["kernel"].T for r in (new, run, scratch)
+    )
     np.testing.assert_allclose(kernel, [old[0], fresh[1], old[3]], atol=1e-6)
     assert_trees_close(new.params["spatial"], run.params["spatial"], atol=1e-6)
-    assert_trees_close(new.params["frequency"], scratch.params["frequency"], atol=1e-6)
+    assert_trees_close(
+        new.params["head"]["frequency"], scratch.params["head"]["frequency"], atol=1e-6
+    )
     assert len(new.statistics.seen_triples) > len(scratch.statistics.seen_triples)
 
     shutil.rmtree(source)

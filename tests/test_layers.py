@@ -27,6 +27,25 @@ def test_matmul_and_its_gradients(precision, error, sizes):
         assert np.linalg.norm(actual - wanted) < error * np.linalg.norm(wanted)
 
 
+def test_matmul_under_any_transformation_equals_the_plain_product():
+    random = np.random.default_rng(0)
+    x, kernels = (random.normal(size=shape).astype(np.float32) for shape in [(3, 4), (2, 4, 5)])
+
+    def transformed(product):
+        def loss(x, kernel):
+            return jnp.sin(product(x, kernel)).sum()
+
+        each = jax.vmap(jax.grad(loss, (0, 1)), (None, 0))(x, kernels)
+        summed = jax.grad(lambda x: jax.vmap(loss, (None, 0))(x, kernels).sum())(x)
+        twice = jax.grad(lambda x: jnp.square(jax.grad(loss)(x, kernels[0])).sum())(x)
+        return *each, summed, twice, jax.hessian(loss)(x, kernels[0])
+
+    actual = jax.jit(lambda: transformed(lambda a, b: matmul(a, b, "float32")))()
+    expected = jax.jit(lambda: transformed(lambda a, b: jnp.dot(a, b, precision="highest")))()
+    for a, b in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("cell", "gates", "recurrent", "sources"),
     [
@@ -69,6 +88,11 @@ def test_the_packed_loop_equals_one_plain_loop_a_sequence(cell, gates, recurrent
     actual, expected = (
         jax.jit(jax.value_and_grad(f, (0, 1)))(inputs, kernel) for f in (packed, plain)
     )
+    tangents = np.ones_like(inputs), kernel
+    actual, expected = (
+        (found, jax.jit(jax.jvp, static_argnums=0)(f, (inputs, kernel), tangents))
+        for found, f in ((actual, packed), (expected, plain))
+    )
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
 
@@ -78,7 +102,8 @@ def on_two_shards(function, *shards):
 
 
 def test_the_running_average_is_corrected_for_its_start_and_skips_empty_batches():
-    module, variables = RunningAverage((2,), rate=0.25), {}
+    module = RunningAverage((2,), rate=0.25)
+    variables = module.init(jax.random.key(0), method="row")
     random, uncorrected, steps = np.random.default_rng(0), np.zeros(2), 0
     for share in (0, 0.7, 0, 0.5, 0.9):
         rows, mask = random.normal(5, 1, (2, 6, 2)), random.random((2, 6)) < share
@@ -98,7 +123,7 @@ def test_batch_norm_ignores_padding_and_remembers_the_unbiased_variance():
     random = np.random.default_rng(0)
     rows, mask = random.normal(3, 2, (2, 6, 4)), random.random((2, 6)) < 0.6
     module, real = BatchNorm(), rows[mask]
-    variables = {"params": {"scale": np.ones(4), "bias": np.zeros(4)}}
+    variables = module.init(jax.random.key(0), rows[0], mask[0], train=True)
     trained, updated = on_two_shards(
         lambda x, m: module.apply(variables, x, m, train=True, mutable=True), rows, mask
     )

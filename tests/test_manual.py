@@ -2,16 +2,16 @@
 
 import re
 import shlex
+import shutil
 from argparse import ArgumentParser
 from pathlib import Path
 
-import numpy as np
 import pytest
-from helpers import ROOT, TINY, read_lines, tiny_config
+from helpers import ROOT, TINY, read_lines
 from PIL import Image
 
 import sgg_jax
-from sgg_jax.models.encoders.registry import ENCODERS
+from sgg_jax.config.loading import settings_from
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -89,15 +89,17 @@ def test_links_and_named_tests_exist(page):
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
 
 
-def test_the_example_fusion_and_encoder_train_together(store, monkeypatch):
-    fusion, encoder = examples("own-method.md")
-    Path("mine.py").write_text(fusion)
-    exec(encoder, names := {"__name__": __name__})
-    monkeypatch.setitem(ENCODERS, "imp", names["Pooled"])
-    run = sgg_jax.train(tiny_config(store, {"model.encoder": "imp"}, "mine.py:small"), "run")
-    assert "mix" in run.params["encoder"] and run.config.model.fusion.endswith("mine.py:strongest")
-    with_effect, plain = (run.scores(run.examples()[0], e).triple_scores for e in ("tde", "none"))
-    assert not np.allclose(with_effect, plain)
+def test_the_tutorial_shows_the_examples_code_and_its_commands_work(command):
+    file = shutil.copy(ROOT / "examples/my_method.py", ".")
+    *shown, function = examples("own-method.md")[:6]
+    assert len(shown) == 5 and all(code in Path(file).read_text() for code in shown)
+    Path("strongest.py").write_text(function)
+    assert settings_from(sgg_jax.load_config("strongest.py")).model.fusion.endswith(":strongest")
+    quicker = {"train": ["--config.steps=60"], "compare": ["--config.steps=60", "--seeds=0"]}
+    for name, flags in commands(ROOT / "docs/own-method.md")[:3]:
+        status, _, errors = command(name, *flags, *quicker.get(name, ()))
+        assert status == 0, errors
+    assert "my_method:demo" in Path("comparison/comparison.md").read_text()
 
 
 def test_the_comparison():

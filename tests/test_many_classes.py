@@ -4,7 +4,6 @@ import json
 import tracemalloc
 
 import jax
-import msgspec
 import pytest
 from helpers import (
     OBJECTS,
@@ -20,7 +19,9 @@ from sgg_jax.config.loading import settings_from
 from sgg_jax.config.schema import Effect
 from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store.opening import open_store
-from sgg_jax.models.building import build_model, initial_variables
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.interface import DataInfo
+from sgg_jax.models.variables import initial_variables
 from sgg_jax.report import run_figures
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
@@ -42,9 +43,9 @@ def test_a_sparse_table_starts_with_the_dense_ones_values(store, name, task, eff
     settings = settings_from(tiny_config(store, {"task": task}, f"{name}:small"))
 
     def scores(rows):
-        changed = msgspec.structs.replace(settings.model, related_pairs=rows)
-        model = build_model(msgspec.structs.replace(settings, model=changed), opened.vocabulary)
-        variables = initial_variables(model, opened.spec, statistics, seed=0)
+        data = DataInfo(opened.vocabulary, opened.spec, task, lambda: statistics, None, rows)
+        model = Parts(settings).model(data)
+        variables = initial_variables(model, seed=0)
         outputs = jax.jit(lambda *a: model.apply(*a, effect=Effect(effect))[:2])(variables, batch)
         return jax.device_get(outputs)
 
@@ -69,7 +70,7 @@ def test_gqas_vocabulary_trains_resumes_and_is_drawn_with_no_table_of_every_pair
     related = {
         (s["labels"][a], s["labels"][b]) for s in splits["train"] for a, _, b in s["relations"]
     }
-    assert run.params["frequency"]["bias"].shape == (len(related), 311)
+    assert run.params["head"]["frequency"]["bias"].shape == (len(related), 311)
     assert json.loads((run.path / "checkpoints/10/progress/metadata").read_text())["step"] == 10
     assert first.evaluate("val").metrics["ngR@100"] > 0
     assert len(run_figures.frequency_table(run).axes) == 3

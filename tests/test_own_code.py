@@ -11,7 +11,7 @@ from helpers import TINY, tiny_config
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.models.fusions import BoundFusion, same_probe
+from sgg_jax.runs.probes import function_probe, same_probe
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
 MINE = """
@@ -89,7 +89,7 @@ def test_the_probe_tells_a_change_from_rounding():
     import jax
 
     def probe(function):
-        return BoundFusion(function, 3, ()).probe(51)
+        return function_probe(function, 51)
 
     plain = probe(lambda c, v, z: c + v + z)
     assert same_probe(plain, probe(lambda c, v, z: (3 * z + 3 * v) / 3 + c))

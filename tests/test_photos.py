@@ -22,6 +22,7 @@ from helpers import (
     read_lines,
     tiny_config,
     tiny_resnet,
+    training_batches,
     write_dataset,
     write_lines,
 )
@@ -42,7 +43,6 @@ from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
 from sgg_jax.features.extractors import Extractor, ImageFeatures
 from sgg_jax.features.loading import load_network
 from sgg_jax.features.union_features import with_every_union
-from sgg_jax.training.batches import TrainingBatches
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
 SIZES = {"train": 8, "val": 2, "test": 3}
@@ -134,7 +134,9 @@ def test_evaluation_computes_the_unions_that_the_store_left_out(sampled, whole):
 
 def test_training_gives_each_sampled_pair_its_own_union(sampled, whole, one_device):
     settings = settings_from(tiny_config(sampled, {"task": "sgdet"}))
-    batch = next(TrainingBatches(open_store(sampled, True)["train"], settings, one_device).after(0))
+    batch = next(
+        training_batches(open_store(sampled, True)["train"], settings, one_device).after(0)
+    )
     batch = batch._make(None if array is None else np.asarray(array)[0] for array in batch)
     by_roi = {e.features.roi[0].tobytes(): e.features for e in open_store(whole, True)["train"]}
     assert batch.predicates.any() and not batch.predicates[batch.pair_mask].all()

@@ -6,7 +6,7 @@ import signal
 import jax
 import numpy as np
 import pytest
-from helpers import after_step, assert_trees_close, new_model, tiny_config
+from helpers import after_step, assert_trees_close, new_model, tiny_config, training_batches
 
 import sgg_jax
 from sgg_jax._internal.devices import AXIS
@@ -19,7 +19,6 @@ from sgg_jax.evaluation.predictions import Prediction, to_graph
 from sgg_jax.models.encoders.vctree import EXPLORE
 from sgg_jax.models.interface import Outputs
 from sgg_jax.training import reinforcement
-from sgg_jax.training.batches import TrainingBatches
 
 STAGE = {"reinforcement.steps": 10, "reinforcement.batch_size": 8, "reinforcement.rollouts": 3}
 
@@ -27,7 +26,7 @@ STAGE = {"reinforcement.steps": 10, "reinforcement.batch_size": 8, "reinforcemen
 @pytest.fixture(scope="module")
 def batch(store, one_device):
     settings = settings_from(tiny_config(store))
-    batches = TrainingBatches(open_store(store)["train"], settings, one_device, rewarded=True)
+    batches = training_batches(open_store(store)["train"], settings, one_device, rewarded=True)
     return jax.tree.map(lambda array: np.asarray(array)[0], next(batches.after(0)))
 
 
@@ -58,7 +57,7 @@ def test_the_reward_is_the_evaluators_recall(store, batch, labels_given):
 
 def test_the_loss_is_the_advantage_times_the_log_probability(store, batch):
     model, variables = new_model(tiny_config(store, name="vctree:small"))
-    variables["params"]["logits"]["kernel"] *= 100  # so that the tree decides the predicates
+    variables["params"]["classifier"]["kernel"] *= 100  # so that the tree decides the predicates
     variables["params"]["encoder"]["scorer"]["prior"] *= 0.1
     variables["averages"] = jax.tree.map(lambda x: x + 0.1, variables["averages"])
     batch, key = jax.device_put(batch), jax.random.key(1)

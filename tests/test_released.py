@@ -22,6 +22,16 @@ def released(version, tmp_path, monkeypatch):
     return tmp_path
 
 
+def assert_predicts(run, file):
+    for example, graph in zip(run.examples(), json.loads(file.read_text()), strict=True):
+        found = run.predict(example)
+        assert (found["boxes"], found["labels"]) == (graph["boxes"], graph["labels"])
+        scores, wanted = ({tuple(t[:3]): t[3] for t in g["triples"]} for g in (found, graph))
+        assert scores == pytest.approx(wanted, rel=1e-4)
+    return example, found
+
+
+POOLED = {"model.fusion": "mine.py:pooled", "model.merge_dim": 8, "model.merge_factor": 2}
 MILESTONES = {"optimizer.schedule": "milestones", "optimizer.milestones": (6, 11)}
 
 
@@ -32,20 +42,26 @@ MILESTONES = {"optimizer.schedule": "milestones", "optimizer.milestones": (6, 11
         (2, {}),
         (3, {"loss.balance": 0.5}),
         (4, {"adjustment.enabled": True, "model.fusion": "mine.py:halved", **MILESTONES}),
+        (5, {"task": "sgcls", "pum.enabled": True, **POOLED}),
     ],
 )
 def test_a_run_predicts_what_it_did_and_trains_on(released, changes, one_device):
     run = sgg_jax.load_run("run", changes.get("model.fusion"))
-    expected = json.loads((released / "expected.json").read_text())
-    for example, graph in zip(run.examples(), expected, strict=True):
-        found = run.predict(example)
-        assert (found["boxes"], found["labels"]) == (graph["boxes"], graph["labels"])
-        scores, wanted = ({tuple(t[:3]): t[3] for t in g["triples"]} for g in (found, graph))
-        assert scores == pytest.approx(wanted, rel=1e-4)
+    example, found = assert_predicts(run, released / "expected.json")
     assert run.adjusted(0.5).predict(example) != found
     sgg_jax.train(tiny_config("store.h5", {**changes, "steps": 12}), "run", one_device)
     assert {path.name for path in (released / "run/checkpoints").iterdir()} == {"10", "12"}
     assert sgg_jax.load_run("run").config.validation == run.config.validation
+
+
+@pytest.mark.parametrize("version", [5])
+@pytest.mark.parametrize("name", ["freq", "imp"])
+def test_runs_with_other_heads_predict_what_they_did_and_resume(released, name, one_device):
+    assert_predicts(sgg_jax.load_run(name), released / f"expected-{name}.json")
+    steps = 12 if name == "imp" else sgg_jax.load_run(name).config.steps
+    config = tiny_config("store.h5", {"steps": steps}, f"{name}:small")
+    config.batch_size = sgg_jax.load_run(name).config.batch_size
+    assert sgg_jax.train(config, name, one_device).stopped_at is None
 
 
 @pytest.mark.parametrize("version", [2])

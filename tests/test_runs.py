@@ -5,7 +5,6 @@ import json
 import shutil
 
 import jax
-import msgspec
 import numpy as np
 import pytest
 from helpers import OBJECTS, PREDICATES, assert_trees_close, one_batch, read_lines, write_dataset
@@ -14,11 +13,11 @@ from scipy.special import softmax
 import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.config.loading import overridden
-from sgg_jax.config.schema import Effect
+from sgg_jax.config.schema import Effect, replaced
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.scenes import ordered_pairs
 from sgg_jax.evaluation.inference import Predictor
-from sgg_jax.models.building import build_model
+from sgg_jax.models.assembly import Parts
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +120,9 @@ def test_another_extractors_store_is_refused(run):
 
 
 def apply(run, effects, variables=None):
-    batch = one_batch([run.examples()[0]], Shape(1, 8, 48, 48), run.features, run.model.classes)
+    batch = one_batch(
+        [run.examples()[0]], Shape(1, 8, 48, 48), run.features, run.model.data.classes
+    )
     return jax.jit(
         lambda v, b: [run.model.apply(v, b, effect=e)._replace(losses=None) for e in effects]
     )(variables or run.variables, batch)
@@ -147,10 +148,9 @@ def test_the_options_of_an_effect(run):
 
 
 def test_bfloat16_is_close_to_float32_and_rounding_ahead_changes_nothing(run, one_device):
-    half = msgspec.structs.replace(run.config.model, precision="bfloat16")
-    model = build_model(msgspec.structs.replace(run.config, model=half), run.vocabulary)
+    model = Parts(replaced(run.config, {"model.precision": "bfloat16"})).model(run.model.data)
     predictor, example = (
-        Predictor(model, run.features, Effect("tde"), one_device),
+        Predictor(model, Effect("tde"), one_device),
         run.examples()[0],
     )
     [(_, [prediction])] = predictor.predict_each(run.variables, [example])

@@ -10,6 +10,7 @@ from helpers import (
     after_step,
     assert_trees_close,
     edited_store,
+    new_model,
     random_records,
     saved_steps,
     tiny_config,
@@ -24,10 +25,9 @@ from sgg_jax.config.schema import OptimizerSettings, Settings
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import candidate_pairs
-from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.evaluation.metrics import Evaluation
-from sgg_jax.models.building import build_model, initial_variables
+from sgg_jax.models.assembly import Parts
 from sgg_jax.runs.claiming import claimed
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.training.monitor import Monitor
@@ -51,7 +51,7 @@ def logged(workdir, tag):
 def test_the_papers_optimiser_against_plain_numpy():
     params = {"layer": {"kernel": np.float32([3, -1]), "bias": np.float32([2])}}
     gradients = {"layer": {"kernel": np.float32([6, 0]), "bias": np.float32([8])}}
-    optimizer = build_optimizer(OptimizerSettings())
+    optimizer = build_optimizer(OptimizerSettings(), {"layer": {"kernel": True, "bias": False}})
     first, state = optimizer.update(gradients, optimizer.init(params), params)
     second, _ = optimizer.update(gradients, state, params)
     # A norm of 10 is clipped to 5, and only the kernel decays.
@@ -114,18 +114,17 @@ def test_a_batch_with_no_pair_is_finite_and_its_state_is_donated(tmp_path, one_d
     write_dataset(tmp_path, train=random_records(4, 3, fewest=0, most=1))
     store = open_store(sgg_jax.extract_store(tmp_path, "layout", tmp_path))
     settings = settings_from(tiny_config(tmp_path, {"task": "sgcls"}))
-    model = build_model(settings, store.vocabulary)
-    variables = initial_variables(model, store.spec, count_statistics([], store.vocabulary), 0)
+    model, variables = new_model(tiny_config(tmp_path, {"task": "sgcls"}))
     state, step = (
         one_device.replicate(initial_state(variables, settings)),
-        build_step(model, settings, one_device, supervised(settings, store["train"])),
+        build_step(model, settings, one_device, supervised(Parts(settings), model, store["train"])),
     )
     items = [
         Item(i, example, candidate_pairs(example.scene)) for i, example in enumerate(store["train"])
     ]
     for shard in (items, []):
         old = state
-        state, scalars = step(old, pack([shard], Shape(4, 8, 8, 8), store.spec, model.classes))
+        state, scalars = step(old, pack([shard], Shape(4, 8, 8, 8), store.spec, model.data.classes))
         assert scalars["loss/predicate"] == 0
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, scalars)))
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(old.optimizer))
@@ -209,5 +208,5 @@ def test_word_vectors_start_every_embedding_and_no_validation_keeps_the_last_ste
         np.testing.assert_allclose(table[[2, 5]], [[1, 2, 3], [4, 5, 6]], atol=1e-5)
         assert np.isfinite(table).all()
     expected = np.log(run.statistics.probabilities(run.config.model.count_smoothing) + 1e-3)
-    np.testing.assert_allclose(run.params["frequency"]["bias"], expected, atol=1e-5)
+    np.testing.assert_allclose(run.params["head"]["frequency"]["bias"], expected, atol=1e-5)
     assert run.step == 2

@@ -5,7 +5,6 @@ import json
 import re
 
 import jax
-import msgspec
 import numpy as np
 import pytest
 from helpers import (
@@ -24,12 +23,12 @@ import sgg_jax
 from sgg_jax import SggError
 from sgg_jax._internal.devices import AXIS
 from sgg_jax.config.loading import settings_from
-from sgg_jax.config.schema import Effect
+from sgg_jax.config.schema import Effect, replaced
 from sgg_jax.data.scenes import ordered_pairs
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.predictions import Prediction, softmax_draws
-from sgg_jax.models import classifier
-from sgg_jax.models.building import build_model
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.variables import variable_shapes
 from sgg_jax.ops.boxes import iou
 
 SEEDS = [4, 0, 9]
@@ -62,13 +61,13 @@ def test_no_sample_and_no_hinge_is_training_on_the_mean_alone(store):
 
     def folded(params):
         """φ(μ) is one affine layer, which makes the twin a plain model."""
-        mean, last = params["distribution"]["mean"], params["logits"]
+        mean, last = params["distribution"]["mean"], params["classifier"]
         kernel, bias = (
             jax.numpy.dot(mean[k], last["kernel"], precision="highest") for k in ("kernel", "bias")
         )
         return {
             "encoder": params["encoder"],
-            "logits": {"kernel": kernel, "bias": bias + last["bias"]},
+            "classifier": {"kernel": kernel, "bias": bias + last["bias"]},
         }
 
     def loss_and_gradient(model, change):
@@ -91,16 +90,23 @@ def test_no_sample_and_no_hinge_is_training_on_the_mean_alone(store):
 )  # fmt: skip
 def test_the_entropy_floor_scales_with_the_width(run, name, floor):
     settings = settings_from(sgg_jax.load_config(name))
-    assert build_model(settings, run.vocabulary).entropy_floor() == floor
+    model, batch = Parts(settings).model(run.model.data), run.batch([run.examples()[0]])
+    widths = []
+
+    def trace(variables):
+        options = {"train": True, "rngs": {"dropout": jax.random.key(0)}, "mutable": True}
+        widths.append(model.apply(variables, batch, **options)[0].auxiliary["relative_width"])
+
+    jax.eval_shape(trace, variable_shapes(model))
+    assert [200 * width for width in widths] == [floor]
 
 
 def test_sampled_outputs_and_sampled_features_have_one_distribution(sampling, store, monkeypatch):
-    many = msgspec.structs.replace(sampling.config.pum, samples=1000)
-    model = build_model(msgspec.structs.replace(sampling.config, pum=many), sampling.vocabulary)
+    model = Parts(replaced(sampling.config, {"pum.samples": 1000})).model(sampling.model.data)
     _, batch = first_batch(store, 2)
 
     def scores(project_above):
-        monkeypatch.setattr(classifier, "_PROJECT_ABOVE", project_above)
+        monkeypatch.setattr("sgg_jax.models.model._PROJECT_ABOVE", project_above)
         seeds = np.arange(20, dtype=np.uint32)
         apply = jax.jit(lambda v, b: model.apply(v, b, effect=Effect("tde"), seeds=seeds)[:2])
         return (np.asarray(x)[..., batch.pair_mask, :] for x in apply(sampling.variables, batch))
@@ -116,7 +122,7 @@ def test_samples_depend_only_on_the_seed_and_the_scene(sampling, records, tmp_pa
     write_dataset(tmp_path, test=records[:4:-1])
     other = sampling.examples(data=sgg_jax.extract_store(tmp_path, "layout", tmp_path))
     counts = np.array([len(example.scene.boxes) for example in other])
-    predictor = Predictor(sampling.model, sampling.features, Effect("tde"), one_device)
+    predictor = Predictor(sampling.model, Effect("tde"), one_device)
     for index, predictions in predictor.read(
         sampling.variables, other, counts, np.arange(len(counts)), 4, SEEDS
     ):

@@ -159,14 +159,22 @@ def join_processes(
     return Devices(jax.devices())
 
 
-def total(tree: Tree) -> Tree:
-    """Returns the sum over devices. Outside a mapped function, there is one device."""
+def count() -> int:
+    """Returns the number of devices in a mapped function. Outside one, there is one device."""
     try:
-        count = jax.lax.axis_size(AXIS)
+        return jax.lax.axis_size(AXIS)
     except NameError:
-        return tree
+        return 1
+
+
+def index() -> Array | int:
+    return 0 if count() == 1 else jax.lax.axis_index(AXIS)
+
+
+def total(tree: Tree) -> Tree:
+    """Returns the sum over devices."""
     # On one device, XLA would still copy everything through an all-reduce.
-    return tree if count == 1 else jax.lax.psum(tree, AXIS)
+    return tree if count() == 1 else jax.lax.psum(tree, AXIS)
 
 
 def total_rows(mask: Bool[Array, " rows"]) -> Float[Array, ""]:

@@ -5,12 +5,16 @@ Run 1 and 2: no count of each predicate.
 Run 1 to 3: no checksums of checkpoints, and no summary of the store.
 Run 1 to 4: no checksums of the record, no hashes of the training scenes, and no copy of any code.
     The statistics, and every model's tables, have a row for every two classes.
+Run 1 to 5: the config has the settings of every built-in part, used or not. Only a fusion can be a
+    user's own. The classifier and the causal and FREQ heads' layers are at the weights' top level.
 """
 
+import copy
 import mmap
 import re
 import struct
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,32 +24,58 @@ import numpy as np
 
 _HEAP = re.compile(b"GCOL\x01")
 _HEADER = struct.Struct("<H6xQ")  # of an entry: its index and size. A heap's has the same length.
+_TREE = r"^(params|averages|\d+/(?:trace|mu|nu))"  # of the variables, or in the optimiser's state
+_CLASSIFIER = re.compile(_TREE + "/(?:logits|context_logits)/")
+_IN_HEAD = re.compile(
+    _TREE + "/(roles|pair|geometry|spatial|geometry_input|frequency|visual_logits|gate_logits"
+    "|merge_context|merge_visual|merge_logits)/"
+)
 
 
 def upgraded_record(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns a run's config.json with every key of today's. What it never recorded is empty."""
-    if stored["format_version"] > 4:
+    if stored["format_version"] > 5:
         return stored
-    unknown: dict[str, Any] = {"trained_on": {}, "fusion_probe": [], "checksums": None}
-    return {**unknown, "first_format": stored["format_version"], **stored}
+    unknown: dict[str, Any] = {"trained_on": {}, "checksums": None}
+    probe, record = stored.get("fusion_probe"), copy.deepcopy(dict(stored))
+    with suppress(LookupError, TypeError):  # converting a damaged record names the cause
+        model = record["config"]["model"]
+        if model["dropout"] is None:
+            model["dropout"] = 0.1 if model["encoder"] == "transformer" else 0.2
+    probes = {"fusion": probe} if probe else {}
+    return {**unknown, "first_format": stored["format_version"], "probes": probes, **record}
+
+
+def keys_to_compare(format_version: int, old: Iterable[str], new: Iterable[str]) -> set[str]:
+    """Returns the keys of two records that must agree, where `old` has that format."""
+    return {*old} | {*new} if format_version > 5 else {*old} & {*new}
+
+
+def upgraded_weight_name(name: str) -> str:
+    """Returns today's name of an array in a checkpoint, such as `params/classifier/bias`."""
+    return _IN_HEAD.sub(r"\1/head/\2/", _CLASSIFIER.sub(r"\1/classifier/", name))
 
 
 def has_scene_hashes(format_version: int) -> bool:
     return format_version > 4
 
 
-def resumed_settings(first_format: int, stored: Any, asked: Any) -> Any:
-    """Returns the settings to resume a run with. One that began before format 5 keeps two.
+def kept_settings(
+    first_format: int, stored: Mapping[str, Any], asked: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the settings, by dotted key, that a resumed run keeps although its config differs.
 
-    Its tables stay dense, and it keeps a `validation.effect` of None, which the small presets have
-    since changed to "none".
+    Before format 6, a run stored its choice of label embeddings. Before format 5, tables were
+    dense, and the small presets had a `validation.effect` of None, which is now "none".
     """
-    if first_format > 4:
-        return asked
-    replace, validation = msgspec.structs.replace, asked.validation
-    if (stored.validation.effect, validation.effect) == (None, "none"):
-        validation = replace(validation, effect=None)
-    return replace(asked, validation=validation, model=replace(asked.model, related_pairs=None))
+    kept = {}
+    if first_format < 6 and asked.get(key := "model.label_embeddings", False) is None:
+        kept[key] = stored.get(key)
+    if first_format < 5:
+        kept["model.related_pairs"] = None
+        if (stored["validation.effect"], asked["validation.effect"]) == (None, "none"):
+            kept["validation.effect"] = None
+    return kept
 
 
 def upgraded_statistics(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """Bootstrap intervals for the metrics, over a split's images and the training seeds.
 
-Every model gets the same resamplings of the images. docs/comparing.md explains the method.
+Every model gets the same resamplings of the images. docs/evaluating.md explains the method.
 """
 
 from collections.abc import Iterator, Sequence

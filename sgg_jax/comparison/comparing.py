@@ -13,6 +13,7 @@ from sgg_jax.comparison.entries import Entry, plan_entries
 from sgg_jax.comparison.published import published_beside
 from sgg_jax.comparison.results import Comparison, Row
 from sgg_jax.comparison.scoring import Test, scored
+from sgg_jax.config.plugins import TRAINING_ONLY
 from sgg_jax.config.schema import Effect, Settings, checked
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.store.reading import Split
@@ -20,9 +21,7 @@ from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import KS, Evaluation, metric_names
 from sgg_jax.evaluation.seeds import checked_seeds
-from sgg_jax.models.compatibility import check_effect
-from sgg_jax.models.fusions import is_users_own, same_probe
-from sgg_jax.runs.code import check_trusted
+from sgg_jax.runs.code import locator
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.loading import load_run
@@ -59,7 +58,7 @@ def compare(
     chosen = None if seeds is None else checked_seeds(seeds)
     with located("the samples"):
         test = Test(data, split, vrd, len(checked_seeds(range(samples))))
-    entries = plan_entries(models, folder / "runs", chosen, changes or {})
+    entries = plan_entries(models, folder / "runs", chosen, changes or {}, trust_code)
     protocol = Protocol(entries[0].settings.task, vrd)
     shown = _checked_metrics(metrics, protocol)
     effects_of = [_effects(entry, effects) for entry in entries]
@@ -71,7 +70,7 @@ def compare(
     for entry, kinds in zip(entries, effects_of, strict=True):
         variants: dict[tuple[str, bool], list[tuple[float, Evaluation]]] = {}
         for run in _runs(entry, trust_code):
-            entry.settings = run.config
+            entry.parts = run.parts
             if not features:
                 counts = _training_counts(run, scenes)
             features[str(run.features)] = None
@@ -99,13 +98,15 @@ def compare(
 
 def _runs(entry: Entry, trust_code: bool) -> Iterator[Run]:
     """Trains or loads each seed's run."""
-    probes = []
+    codes = []
     for path, config in entry.runs.items():
         _log.info("%s: %s", entry.name, path)
         run = load_run(path, trust_code=trust_code) if config is None else train(config, path)
-        probes.append(run.training_scenes.record.fusion_probe)
-        if not same_probe(probes[0], probes[-1]):
-            raise SggError(f"{path}: its fusion was edited after the first seed of {entry.name}")
+        codes.append(RunFolder(path).code(run.training_scenes.record))
+        if edited := codes[0].changed_in(codes[-1]):
+            raise SggError(
+                f"{path}: its {edited[0]} was edited after the first seed of {entry.name}"
+            )
         yield run
 
 
@@ -116,8 +117,10 @@ def _check_finished_runs(
     for path in (path for entry in entries for path, config in entry.runs.items() if not config):
         folder = RunFolder(path)
         record = folder.record()
-        if is_users_own(record.config.model):
-            check_trusted(record.config.model.fusion, folder.fusion_copy, trust_code)
+        with located(path):
+            for kind, reference in folder.code(record).references.items():
+                if kind not in TRAINING_ONLY:
+                    locator(path, trust_code)(kind, reference)
         with located(f"the {test.split} split"):
             TrainingScenes.of(folder, record).check_held_out(scenes, own_store=test.data is None)
 
@@ -127,7 +130,7 @@ def _warn_of_other_rules(entries: Sequence[Entry]) -> None:
     rules: dict[str, list[str]] = {}
     for entry in entries:
         settings = entry.settings
-        if settings.model.head != "frequency":
+        if entry.parts.learns:
             effect = settings.validation.effect or settings.effect
             rule = f"{settings.validation.metric} with the effect {effect!r}"
             rules.setdefault(rule, []).append(entry.name)
@@ -154,11 +157,11 @@ def _effects(entry: Entry, asked: Sequence[str] | None) -> list[str]:
     """Where "none" is among those asked for, it serves a model that can have no other."""
     kinds = list(dict.fromkeys(kind.lower() for kind in asked or [entry.settings.effect]))
     effects = [Effect(checked({"effect": kind}, Settings).effect) for kind in kinds]
-    if entry.settings.model.head != "causal" and "none" in kinds:
-        return ["none"]
     with located(entry.name):
+        if not entry.parts.has_effects and "none" in kinds:
+            return ["none"]
         for effect in effects:
-            check_effect(entry.settings, effect)
+            entry.parts.check_effect(effect)
     return kinds
 
 
@@ -223,7 +226,7 @@ def _row(
         effect,
         list(entry.runs),
         strengths if is_adjusted else None,
-        entry.settings,
+        entry.parts,
         evaluations,
         {key: [float(one.metrics[key][0]) for one in each] for key in each[0].metrics},
         mean_over_runs(each, random),

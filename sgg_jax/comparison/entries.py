@@ -10,11 +10,12 @@ from typing import Any
 import msgspec
 from ml_collections import ConfigDict
 
+from sgg_jax._internal.older_formats import keys_to_compare
 from sgg_jax.config.loading import load_config, overridden, run_name, settings_from
 from sgg_jax.config.schema import Settings, flattened
 from sgg_jax.errors import SggError, located
-from sgg_jax.models.compatibility import check_settings, ignored_settings
-from sgg_jax.models.fusions import same_probe
+from sgg_jax.models.assembly import Parts
+from sgg_jax.runs.code import locator
 from sgg_jax.runs.folder import IMPORTED, SAVED, RunFolder, RunRecord
 
 _BEFORE_A_CHANGE = re.compile(r"\+(?=[A-Za-z_][\w.]*=)")
@@ -26,8 +27,12 @@ class Entry:
     """One model. Each seed's run folder has the config to train it with, or None if it is done."""
 
     name: str
-    settings: Settings
+    parts: Parts
     runs: dict[Path, ConfigDict | None] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> Settings:
+        return self.parts.settings
 
 
 def plan_entries(
@@ -35,6 +40,7 @@ def plan_entries(
     folder: Path,
     seeds: Sequence[int] | None,
     changes: Mapping[str, Any],
+    trust_code: bool = False,
 ) -> list[Entry]:
     """A model is a run folder, or `CONFIG[:PRESET][+KEY=VALUE...]`, to be trained in `folder`."""
     entries: list[Entry] = []
@@ -52,10 +58,12 @@ def plan_entries(
         # Imported and saved runs may share their settings, but are not seeds of one another.
         imported = record.store_fingerprint in (IMPORTED, SAVED)
         kind = (
-            path.resolve() if imported else next(m for m in records if _alike(records[m], record))
+            path.resolve()
+            if imported
+            else next(m for m in records if _alike((m, records[m]), (model, record)))
         )
         if kind not in finished:
-            entries.append(Entry("", record.config))
+            entries.append(Entry("", Parts(record.config, locator(path, trust_code))))
         finished.setdefault(kind, []).append((path, record.config))
     for entry, runs in zip([e for e in entries if not e.name], finished.values(), strict=True):
         _fill(entry, runs)
@@ -66,19 +74,16 @@ def plan_entries(
     return entries
 
 
-def _alike(first: RunRecord, second: RunRecord) -> bool:
+def _alike(*runs: tuple[str, RunRecord]) -> bool:
     """Whether two runs differ only in their seeds."""
-    configs = [
-        msgspec.structs.replace(r.config, seed=0, data="", photos=None) for r in (first, second)
-    ]
-    # Runs of earlier formats say less about their features, or nothing.
-    a, b = flattened(first.trained_on), flattened(second.trained_on)
-    return (
-        configs[0] == configs[1]
-        and first.store_fingerprint == second.store_fingerprint
-        and all(a[key] == b[key] for key in a.keys() & b.keys())
-        and same_probe(first.fusion_probe, second.fusion_probe)
+    a, b = (
+        flattened(msgspec.structs.replace(record.config, seed=0, data="", photos=None))
+        | flattened({"store": record.store_fingerprint, "trained_on": record.trained_on})
+        for _, record in runs
     )
+    keys = keys_to_compare(min(record.format_version for _, record in runs), a, b)
+    first, second = (RunFolder(Path(name).expanduser()).code(record) for name, record in runs)
+    return all(a.get(key) == b.get(key) for key in keys) and not first.changed_in(second)
 
 
 def _names_a_run(model: str) -> bool:
@@ -94,21 +99,15 @@ def _to_train(model: str, folder: Path, seeds: Sequence[int], shared: Mapping[st
     if "seed" in {**shared, **own}:
         raise SggError("give the seeds as --seeds, and not in the config")
     runs: dict[Path, ConfigDict | None] = {}
-    defaults = flattened(Settings())
     with located(model):
         for seed in seeds:
             config = overridden(load_config(name), {**shared, **own, "seed": seed})
-            settings = settings_from(config)
-            # What a change switches off no longer needs the config's own values.
-            if own:
-                idle = {key for key, _ in ignored_settings(settings)} - {*shared, *own}
-                settings = settings_from(overridden(config, {key: defaults[key] for key in idle}))
-            check_settings(settings)
-            runs[folder / run_name(name, settings, listed)] = config
-            if settings.model.head == "frequency":
+            parts = Parts(settings_from(config))
+            runs[folder / run_name(name, parts.settings, listed)] = config
+            if not parts.learns:
                 break  # counting draws nothing at random
     shown = re.sub(r"\.py(?=:|$)", "", Path(name).name)
-    return Entry(" ".join([shown, *listed]), settings, runs)
+    return Entry(" ".join([shown, *listed]), parts, runs)
 
 
 def _fill(entry: Entry, runs: Sequence[tuple[Path, Settings]]) -> None:

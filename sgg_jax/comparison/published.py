@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
+from sgg_jax.config.plugins import plug_ins
 from sgg_jax.config.schema import Settings, Task
 from sgg_jax.data.store.reading import Split
 from sgg_jax.evaluation.matching import Protocol
@@ -110,6 +111,8 @@ def _described(settings: Settings, effect: str) -> str:
         model.fusion: model.head == "causal",
         model.head: model.head == "mlp",
         effect.upper(): effect != "none",
+        model.classifier: model.classifier != "own",
+        "with a user's own part": bool(plug_ins(settings)),
         "HL": settings.reinforcement.steps > 0,
         "PUM": settings.pum.enabled,
     }

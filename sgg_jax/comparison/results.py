@@ -12,6 +12,7 @@ from sgg_jax.config.schema import Settings
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation
+from sgg_jax.models.assembly import Parts
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,14 @@ class Row:
     effect: str
     runs: list[Path]
     adjustments: list[float] | None
-    settings: Settings = field(repr=False)
+    parts: Parts = field(repr=False)
     evaluations: list[Evaluation] = field(repr=False)
     by_seed: dict[str, list[float]] = field(repr=False)
     recalls: Recalls = field(repr=False)
+
+    @property
+    def settings(self) -> Settings:
+        return self.parts.settings
 
     def interval(self, metric: str) -> Interval:
         return Interval.of(self.recalls.metrics[metric].clip(0, 100))

@@ -16,7 +16,6 @@ from sgg_jax._internal.outputs import write_arrays
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.matches import Matches
 from sgg_jax.evaluation.metrics import Evaluation
-from sgg_jax.models.building import fusion_probe
 from sgg_jax.runs.run import Run
 
 
@@ -55,7 +54,7 @@ def _digest(run: Run, effect: str, test: Test) -> str:
     """Of everything that a result depends on."""
     with run.inputs.store(test.data) as store:
         about = version("sgg-jax"), store.identity(), test[1:], effect, run.adjustment, run.config
-    digest = hashlib.sha256(msgspec.json.encode([about, fusion_probe(run.model)]))
+    digest = hashlib.sha256(msgspec.json.encode([about, run.training_scenes.record.probes]))
     for array in jax.tree.leaves(run.variables):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:24]

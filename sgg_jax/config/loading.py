@@ -1,85 +1,71 @@
-"""The ml_collections configs that users edit: their shared base, presets, files and overrides."""
+"""The ml_collections configs that users edit: their presets, files and overrides."""
 
 import ast
 import contextlib
-import difflib
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import msgspec
 from ml_collections import ConfigDict
 
-from sgg_jax.config import plugins, recipes
-from sgg_jax.config.recipes import Changes
-from sgg_jax.config.schema import Settings, checked, flattened
+from sgg_jax.config import plugins
+from sgg_jax.config.checking import checked_settings, unknown_key
+from sgg_jax.config.schema import OPEN_SECTIONS, Settings, as_written, flattened
 from sgg_jax.data import demo
 from sgg_jax.errors import SggError
-from sgg_jax.models.compatibility import ignored_settings
-from sgg_jax.models.encoders.registry import ENCODERS
 
+Changes = Mapping[str, Any]
 PRESETS = "paper", "small", "demo"
+_DEMO = {"data": demo.NAME, "steps": 600, "validation.every": 100}
 _LONGEST_CHANGES = 120  # a file's name may have 255 bytes
 
 
-def _defaults(preset: str | None) -> ConfigDict:
+def preset_config(preset: str | None, model: Changes, paper: Changes, small: Changes) -> ConfigDict:
+    """Returns the default config, changed by dotted keys.
+
+    Args:
+        preset: "paper" or None, "small", or "demo", which is "small" cut short, on generated data.
+        model: The changes for every preset.
+        paper: The changes at full size.
+        small: The changes for a model that trains in minutes on a laptop.
+    """
     if preset and preset not in PRESETS:
         raise SggError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
-    settings = Settings(data=demo.NAME) if preset == "demo" else Settings()
-    # Types are checked by `settings_from`, so that a fusion can be a name or a function.
-    return ConfigDict(msgspec.to_builtins(settings), type_safe=False).lock()
-
-
-def _config(preset: str | None, model: Changes, published: Changes, small: Changes) -> ConfigDict:
-    """A locked config, in which a mistyped key is an error."""
-    if preset in (None, "", "paper"):
-        return overridden(_defaults(preset), model | published)
-    changes = recipes.SMALL | small | (recipes.DEMO if preset == "demo" else {})
-    ignored = dict(ignored_settings(settings_from(overridden(_defaults(preset), changes | model))))
-    kept = {key: value for key, value in changes.items() if key not in ignored}
-    return overridden(_defaults(preset), kept | model)
+    # Types are checked by `settings_from`, so that a part can be a name, a function or a class.
+    config = ConfigDict(as_written(Settings()), type_safe=False).lock()
+    for section in OPEN_SECTIONS:  # a part may add keys
+        config[section].unlock()
+    sizes = {"small": small, "demo": {**small, **_DEMO}}.get(preset or "paper", paper)
+    overridden(config, {**model, **sizes})
+    _inherited(config).update(_DEMO if preset == "demo" else {})
+    return config
 
 
 def fusion_config(fusion: Any, preset: str | None = None, pum: bool = False) -> ConfigDict:
-    """Causal Motifs with a fusion, by name or as a function, evaluated with TDE."""
-    config = _config(preset, {"effect": "tde", "pum.enabled": pum}, {}, {})
-    return overridden(config, {"model.fusion": fusion})
+    """Returns the `dist` config with another fusion: a name, a function or a Flax module."""
+    return overridden(load_config("dist", preset), {"model.fusion": fusion, "pum.enabled": pum})
 
 
-def encoder_config(
-    encoder: str, preset: str | None = None, pum: bool = False, reinforced: bool = False
-) -> ConfigDict:
-    """An encoder as it was published: under its own head, or else the causal one with SUM."""
-    head = "causal" if ENCODERS[encoder].own_head is None else "own"
-    model = {"model.encoder": encoder, "model.head": head, "pum.enabled": pum}
-    config = _config(preset, model, recipes.PUBLISHED[encoder], recipes.SMALL_BY_ENCODER[encoder])
-    return overridden(config, recipes.REINFORCEMENT[preset or "paper"] if reinforced else {})
-
-
-def best_config(preset: str | None = None) -> ConfigDict:
-    """The recipe that we recommend. `:small` is the one that was tuned."""
-    changes = recipes.BEST | ({} if preset in ("small", "demo") else recipes.BEST_AT_FULL_SIZE)
-    return overridden(_defaults(preset), changes | (recipes.DEMO if preset == "demo" else {}))
-
-
-def frequency_config(preset: str | None = None) -> ConfigDict:
-    """FREQ, which has no widths and no schedule; a preset chooses only its data."""
-    return overridden(_defaults(preset), {"model.head": "frequency"})
-
-
-def overridden(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+def overridden(config: ConfigDict, overrides: Changes) -> ConfigDict:
     """Sets dotted keys in place, and returns the config."""
     known = flattened(config.to_dict())
-    for key in overrides:
-        if key not in known:
-            by_last_name = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
-            close = by_last_name or difflib.get_close_matches(key, known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else "docs/configs.md lists them all"
-            raise SggError(f"unknown config key {key!r}; {hint}")
-    config.update_from_flattened_dict({k: _parsed(v, known[k]) for k, v in overrides.items()})
+    for key, value in overrides.items():
+        section, _, name = key.rpartition(".")
+        if key not in known and section not in OPEN_SECTIONS:
+            raise unknown_key(key, known)
+        _inherited(config).pop(key, None)
+        place = config[section] if section else config
+        if section in OPEN_SECTIONS:
+            place.unlock()  # a copy of a config locks them again
+        place[name] = _parsed(value, known.get(key))
     return config
+
+
+def _inherited(config: ConfigDict) -> dict[str, Any]:
+    """Returns the values that came with the config's file. A later change may make them unused."""
+    return vars(config).setdefault("_inherited", {})
 
 
 def _parsed(value: Any, current: Any) -> Any:
@@ -117,22 +103,42 @@ def run_name(name: str, settings: Settings, changes: Sequence[str] = ()) -> str:
     return "-".join([file.stem, preset or "paper", *listed, settings.task, str(settings.seed)])
 
 
-def load_config(name: str) -> ConfigDict:
-    """Calls `get_config` in `FILE.py[:PRESET]`, or in a shipped config such as `dist:small`."""
-    path, preset = split_config_name(name)
-    get_config = plugins.load_from_file(path, "get_config")
-    try:
-        config = get_config(preset) if preset else get_config()
-    except Exception as error:
-        raise plugins.user_code_error(error, path) from error
+def load_config(name: str, preset: str | None = None) -> ConfigDict:
+    """Returns the config that a file's `get_config` makes.
+
+    Args:
+        name: `FILE.py[:PRESET]`, or a shipped config's name, such as `dist:small`.
+        preset: Used if `name` has none.
+    """
+    path, named = split_config_name(name)
+    get_config, preset = plugins.load_from_file(path, "get_config"), named or preset
+    with plugins.naming_users_lines():
+        try:
+            config = get_config(preset) if preset else get_config()
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+            raise SggError(f"{path}: define it as `get_config(preset=None)`; {error}") from None
     if not isinstance(config, ConfigDict):
         raise SggError(f"{path}: get_config must return a ConfigDict")
+    # A config that is not valid yet may become so with a flag. Otherwise `train` reports it.
+    with contextlib.suppress(SggError):
+        settings_from(config)
+        _inherited(config).update(flattened(config.to_dict()))
     return config
 
 
 def settings_from(config: ConfigDict) -> Settings:
-    """Checks every key, type and range. Text, as from a command line, becomes the key's type."""
+    """Checks a config, and returns its settings with the defaults of its parts."""
+    given, inherited = flattened(config.to_dict()), _inherited(config)
+    unchanged = {key for key in inherited if given.get(key) == inherited[key]}
+    return checked_settings(with_references(config), unchanged)
+
+
+def with_references(config: ConfigDict) -> dict[str, Any]:
+    """Returns the config as dictionaries, in which each part is named by text."""
     values = config.to_dict()
-    if "fusion" in values.get("model", {}):
-        values["model"]["fusion"] = plugins.reference_to(values["model"]["fusion"])
-    return checked(values, Settings)
+    for key in flattened(values).keys() & plugins.KEYS.values():
+        section, _, name = key.partition(".")
+        values[section][name] = plugins.reference_to(values[section][name])
+    return values

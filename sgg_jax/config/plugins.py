@@ -1,46 +1,91 @@
-"""Names for users' own functions, so that a saved config can find them again.
+"""References to parts, so that a saved config can find them again.
 
-A reference is `package.module:function` or `path/to/file.py:function`.
+A reference is `package.module:NAME` or `path/to/file.py:NAME`.
 """
 
+import hashlib
 import importlib.util
 import inspect
-import runpy
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from sgg_jax.config.schema import Settings, flattened
 from sgg_jax.errors import SggError
 
+# The config key that names each kind of part.
+KEYS = {
+    "encoder": "model.encoder",
+    "head": "model.head",
+    "classifier": "model.classifier",
+    "fusion": "model.fusion",
+    "loss": "loss.name",
+    "sampler": "sampling.name",
+}
+TRAINING_ONLY = {"loss", "sampler"}
+_MODULE_PREFIX = "sgg_jax_user_file_"
+_users_files: set[str] = set()
 
-def user_code_error(error: Exception, path: Path) -> SggError:
-    """Describes an exception by the last line of `path` that it passed through."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-    place = f"{path}:{frames[-1].lineno}" if frames else path
-    cause = error if isinstance(error, SggError) else f"{type(error).__name__}: {error}"
-    return SggError(f"{place}: {cause}")
+
+def plug_ins(settings: Settings) -> dict[str, str]:
+    """Returns the reference of each kind of part that is not named by a built-in name."""
+    values = flattened(settings)
+    return {kind: values[key] for kind, key in KEYS.items() if ":" in values[key]}
 
 
-def load_from_file(path: Path, name: str) -> Any:
-    """Runs a Python file and returns what it defines as `name`."""
-    if not path.is_file():
-        raise SggError(f"{path}: no such file")
+@contextmanager
+def naming_users_lines() -> Iterator[None]:
+    """Turns an exception that passed through a user's file into an error with its last line."""
     try:
-        defined = runpy.run_path(str(path))
+        yield
     except Exception as error:
-        raise user_code_error(error, path) from error
-    if name not in defined:
-        raise SggError(f"{path}: defines no {name!r}")
-    return defined[name]
+        frames = [
+            f for f in traceback.extract_tb(error.__traceback__) if f.filename in _users_files
+        ]
+        if not frames:
+            raise
+        cause = error if isinstance(error, SggError) else f"{type(error).__name__}: {error}"
+        raise SggError(f"{frames[-1].filename}:{frames[-1].lineno}: {cause}") from error
 
 
-def resolve(reference: str) -> Any:
+def load_from_file(path: Path, name: str, copy: Path | None = None) -> Any:
+    """Returns what a Python file defines as `name`. Like an import, this runs each file once.
+
+    With `copy`, that file's text runs in its place. It still imports what lies beside `path`.
+    """
+    if not (file := copy or path).is_file():
+        raise SggError(f"{file}: no such file")
+    source, path = file.read_bytes(), path.resolve()
+    key = _MODULE_PREFIX + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
+    if key not in sys.modules:
+        module = sys.modules[key] = ModuleType(key)
+        module.__file__ = str(path)
+        _users_files.add(str(file))
+        sys.path.append(str(path.parent))
+        try:
+            with naming_users_lines():
+                exec(compile(source, str(file), "exec"), vars(module))
+        except BaseException as error:
+            del sys.modules[key]
+            if isinstance(error, SyntaxError):
+                raise SggError(f"{file}:{error.lineno}: SyntaxError: {error.msg}") from error
+            raise
+        finally:
+            sys.path.pop(-1 - sys.path[::-1].index(str(path.parent)))
+    if not hasattr(sys.modules[key], name):
+        raise SggError(f"{file}: defines no {name!r}")
+    return getattr(sys.modules[key], name)
+
+
+def resolve(reference: str, copy: Path | None = None) -> Any:
+    """Returns what a reference names. With `copy`, it is read from that copy of its file."""
     source, _, name = reference.rpartition(":")
-    if source.endswith(".py"):
-        return load_from_file(Path(source), name)
+    if source.endswith(".py") or copy:
+        return load_from_file(Path(source), name, copy)
     try:
         return getattr(importlib.import_module(source), name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
@@ -50,7 +95,7 @@ def resolve(reference: str) -> Any:
 def source_of(reference: str) -> bytes:
     """Returns the text of the file that a reference names, or nothing if there is none.
 
-    For a script or a notebook, it is the text of the function alone.
+    For a script or a notebook, it is the text of the definition alone.
     """
     source, _, name = reference.rpartition(":")
     with suppress(OSError, ImportError, AttributeError, TypeError, ValueError):
@@ -69,16 +114,17 @@ def can_run_as_file(reference: str) -> bool:
     return source.endswith(".py") or (source != "__main__" and "." not in source)
 
 
-def reference_to(function: str | Callable[..., Any]) -> str:
-    """A reference that holds from any working directory."""
-    if isinstance(function, str):
-        source, _, name = function.rpartition(":")
-        return (
-            f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else function
-        )
-    name = getattr(function, "__qualname__", "")
+def reference_to(part: str | Callable[..., Any]) -> str:
+    """Returns a reference that holds from any working directory."""
+    if isinstance(part, str):
+        source, _, name = part.rpartition(":")
+        return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else part
+    name = getattr(part, "__qualname__", "")
     if not name.isidentifier():
-        raise SggError(f"{function!r} cannot be found again; define it with a top-level `def`")
-    if function.__module__ in sys.modules and function.__module__ != "<run_path>":
-        return f"{function.__module__}:{name}"
-    return reference_to(f"{inspect.getfile(inspect.unwrap(function))}:{name}")
+        raise SggError(
+            f"{' '.join(repr(part).split())[:80]} cannot be found again; give a top-level `def` or "
+            "`class` itself, and put its settings in the config"
+        )
+    if part.__module__.startswith(_MODULE_PREFIX):
+        return f"{sys.modules[part.__module__].__file__}:{name}"
+    return f"{part.__module__}:{name}"

@@ -1,7 +1,7 @@
-"""Every setting, with its type and range. The defaults are the fusion paper's.
+"""The settings that every model has, with their types and ranges.
 
-Users edit an ml_collections config (see `sgg_jax.config.loading`); the library reads these checked,
-frozen copies of it.
+Users edit an ml_collections config, and the library reads these checked, frozen copies of it.
+Each part of a model declares its own settings: see `sgg_jax.config.options`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,13 +13,10 @@ from msgspec import Meta
 from sgg_jax.errors import SggError
 
 Task = Literal["predcls", "sgcls", "sgdet"]
-EncoderName = Literal["motifs", "vctree", "transformer", "vtranse", "imp", "kern", "rescagcn"]
 EffectKind = Literal["none", "tde", "nie", "te"]
 Baseline = Literal["average", "zeros"]
 Subtract = Literal["logits", "probabilities"]
 Precision = Literal["bfloat16", "float32"]
-
-PAPER_ENTROPY_FLOOR = 200.0
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -33,40 +30,26 @@ class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class ModelSettings(_Section, frozen=True):
-    encoder: EncoderName = "motifs"
-    head: Literal["causal", "own", "mlp", "frequency"] = "causal"
+class _WithOptions(_Section, frozen=True, kw_only=True):
+    """A section that also holds its parts' own settings, which read as attributes."""
+
+    options: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.options:
+            raise AttributeError(f"no part has the setting {name!r}")
+        return self.options[name]
+
+
+class ModelSettings(_WithOptions, frozen=True):
+    encoder: str = "motifs"
+    head: str = "causal"
+    classifier: str = "own"
     fusion: str = "sum"
-    hidden_dim: Positive = 512
-    pair_dim: Positive = 4096
-    embed_dim: Positive | None = None  # set to the word vectors' width, where there are any
-    word_vectors: str | None = None
-    label_embeddings: bool | None = None  # on for layout features, unless given
-    dropout: Fraction | None = None  # the encoder's published rate, unless given
-    rounds: Positive = 3
-    heads: Positive = 8
-    head_dim: Positive | None = None
-    feedforward_dim: Positive | None = None
-    object_layers: Positive = 4
-    edge_layers: Positive = 2
-    pair_layers: Positive = 2
-    pair_dropout: Fraction = 0.1
-    pair_geometry: bool = True
-    merge_dim: Positive = 2048
-    merge_factor: Positive = 4
-    merge_blocks: Positive = 2
-    count_pairs: Literal["overlapping", "all"] = "overlapping"
-    count_smoothing: Amount = 0.0
-    count_mixing: Annotated[float, Meta(ge=0, le=0.99)] = 0.0
-    related_pairs: Positive | None = None  # set by training, where the tables are sparse
-    auxiliary_weight: Amount = 1.0
     precision: Precision = "bfloat16"
-
-    def embed_width(self) -> int:
-        return self.embed_dim or min(200, self.hidden_dim)
-
-    def head_width(self) -> int:
-        return self.head_dim or self.hidden_dim // self.heads
+    word_vectors: str | None = None
+    count_pairs: Literal["overlapping", "all"] = "overlapping"
+    related_pairs: Positive | None = None  # set by training, where the tables are sparse
 
 
 class PumSettings(_Section, frozen=True):
@@ -79,7 +62,8 @@ class PumSettings(_Section, frozen=True):
     entropy_floor: Annotated[float, Meta(ge=-1e30, le=1e30)] | None = None
 
 
-class LossSettings(_Section, frozen=True):
+class LossSettings(_WithOptions, frozen=True):
+    name: str = "cross_entropy"
     predicates: Literal["drawn", "all"] = "drawn"  # of a pair with several annotations
     balance: Strength = 0.0  # at 1, every predicate has the same total weight
 
@@ -120,7 +104,8 @@ class OptimizerSettings(_Section, frozen=True):
     max_decays: Positive = 3
 
 
-class SamplingSettings(_Section, frozen=True):
+class SamplingSettings(_WithOptions, frozen=True):
+    name: str = "every_scene"
     max_pairs: Positive = 1024
     max_related: Positive = 256
     flips: bool = False
@@ -169,8 +154,34 @@ class Settings(_Section, frozen=True):
     validation: ValidationSettings = ValidationSettings()
 
 
+OPEN_SECTIONS = {"model": ModelSettings, "loss": LossSettings, "sampling": SamplingSettings}
+
+
+def as_written(settings: Settings) -> dict[str, Any]:
+    """Returns nested dictionaries as in a config, with the parts' settings beside the others."""
+    values = msgspec.to_builtins(settings)
+    for section in OPEN_SECTIONS:
+        values[section] |= values[section].pop("options")
+    return values
+
+
+def with_options_apart(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `as_written`, so that msgspec can convert the result to `Settings`."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+    values = dict(values)
+    for section, kind in OPEN_SECTIONS.items():
+        if isinstance(given := values.get(section), Mapping):
+            fixed = set(kind.__struct_fields__) - {"options"}
+            options = {key: frozen(value) for key, value in given.items() if key not in fixed}
+            values[section] = {key: given[key] for key in fixed & set(given)} | {"options": options}
+    return values
+
+
 def flattened(settings: Settings | Mapping[str, Any]) -> dict[str, Any]:
-    """Settings by dotted key, such as `model.fusion`."""
+    """Returns the settings by dotted key, such as `model.fusion`."""
 
     def leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in tree.items():
@@ -179,9 +190,16 @@ def flattened(settings: Settings | Mapping[str, Any]) -> dict[str, Any]:
             else:
                 yield prefix + key, value
 
-    return dict(
-        leaves(settings if isinstance(settings, Mapping) else msgspec.to_builtins(settings), "")
-    )
+    return dict(leaves(settings if isinstance(settings, Mapping) else as_written(settings), ""))
+
+
+def replaced(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """Returns the settings with new values for some dotted keys."""
+    values = as_written(settings)
+    for key, value in changes.items():
+        section, _, name = key.rpartition(".")
+        (values[section] if section else values)[name] = value
+    return checked(values, Settings)
 
 
 Section = TypeVar("Section", bound=_Section)
@@ -190,19 +208,21 @@ Section = TypeVar("Section", bound=_Section)
 def checked(values: Mapping[str, Any], kind: type[Section]) -> Section:
     """Converts plain values, or text that spells them, and names the key of any that is wrong."""
     try:
-        return msgspec.convert(msgspec.to_builtins(values, enc_hook=str), kind, strict=False)
+        plain = with_options_apart(msgspec.to_builtins(values, enc_hook=str))
+        return msgspec.convert(plain, kind, strict=False)
     except msgspec.ValidationError as error:
         cause, _, key = str(error).rstrip("`").partition(" - at `$.")
         given = flattened(values)
         if key not in given:
             raise SggError(f"in the config: {error}") from None
-        if choices := _choices(kind, key):
-            cause = f"choose from {', '.join(choices)}"
-        raise SggError(f"{key} cannot be {given[key]!r}: {cause}") from None
+        field: Any = msgspec.inspect.type_info(kind)
+        for name in key.split("."):
+            field = next(inner.type for inner in field.fields if inner.name == name)
+        raise wrong_value(key, given[key], field, cause) from None
 
 
-def _choices(kind: type, key: str) -> list[str]:
-    field: Any = msgspec.inspect.type_info(kind)
-    for name in key.split("."):
-        field = next(inner.type for inner in field.fields if inner.name == name)
-    return [value for t in getattr(field, "types", [field]) for value in getattr(t, "values", ())]
+def wrong_value(key: str, value: object, kind: msgspec.inspect.Type, cause: str) -> SggError:
+    """Returns the error for a setting. It lists the choices, if the type has any."""
+    choices = [str(v) for t in getattr(kind, "types", [kind]) for v in getattr(t, "values", ())]
+    cause = f"choose from {', '.join(choices)}" if choices else cause
+    return SggError(f"{key} cannot be {value!r}: {cause}")

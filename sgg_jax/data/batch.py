@@ -29,13 +29,14 @@ class Batch(NamedTuple):
     pair_mask: Bool[Array, " pairs"]
     subjects: Int[Array, " pairs"]  # rows of the object arrays
     objects: Int[Array, " pairs"]
-    # The targets: one a pair, until the training step gives each predicate a weight.
-    predicates: Int[Array, " pairs"] | Float[Array, "pairs predicates"]
+    predicates: Int[Array, " pairs"]  # the target; 0 is "no relation"
     union_index: Int[Array, " pairs"]  # rows of union_features
     union_features: Float[Array, "unions union_dim"]
 
     boxes_per_class: Float[Array, "objects classes 4"] | None  # where the boxes are detections
     recall_shares: Float[Array, "pairs predicates"] | None  # where the loss needs every relation
+    # In training, each predicate's weight in each pair's loss. By default it is one-hot.
+    predicate_weights: Float[Array, "pairs predicates"] | None = None
 
 
 class Item(NamedTuple):

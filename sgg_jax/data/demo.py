@@ -30,6 +30,7 @@ from sgg_jax.ops.boxes import extent
 NAME = ":demo"
 SPEC = FeatureSpec("demo", 1, roi_dim=32, union_dim=32, directed=False, detector_logits=True)
 _SCENES = {"train": 2000, "val": 200, "test": 500}
+_CROWDED = 100  # the last test scenes have hundreds of pairs, so that recall depends on K
 _WIDTH, _HEIGHT = 640, 480
 
 
@@ -72,7 +73,8 @@ def draw(seed: int, detections: bool = False) -> tuple[Contents, Extract]:
     seen: dict[str, list[SceneFeatures]] = {name: [] for name in _SCENES}
     boxes: dict[str, list[int]] = {name: [] for name in _SCENES}
     for image_id, name in enumerate(name for name, n in _SCENES.items() for _ in range(n)):
-        scene, features = artist.draw(image_id, may_be_unseen=name != "train")
+        crowded = image_id >= sum(_SCENES.values()) - _CROWDED
+        scene, features = artist.draw(image_id, name != "train", crowded)
         detected = Example(*_detections(scene, features, random)) if detections else None
         splits[name].append(scene)
         seen[name].append(SceneFeatures(features, detected))
@@ -128,11 +130,11 @@ class _Artist:
     def _place(self) -> Float[np.ndarray, "2"]:
         return (0.15 + 0.7 * self._random.random(2)) * (_WIDTH, _HEIGHT)
 
-    def draw(self, image_id: int, may_be_unseen: bool) -> tuple[Scene, Features]:
+    def draw(self, image_id: int, may_be_unseen: bool, crowded: bool) -> tuple[Scene, Features]:
         random = self._random
         names: list[str] = []
         centres, sizes, relations, interactions = [], [], [], []
-        for _ in range(random.integers(1, 5)):
+        for _ in range(random.integers(1, 5) + 12 * crowded):
             arrangement = _ARRANGEMENTS[self._long_tailed(len(_ARRANGEMENTS), 0.85)]
             if may_be_unseen and random.random() < 0.03:
                 arrangement = _UNSEEN

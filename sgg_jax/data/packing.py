@@ -7,6 +7,7 @@ Every shape is therefore known before the first step.
 """
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,11 +56,12 @@ def plan_batches(
     groups: int,
     directed: bool,
     max_pairs: int | Int[np.ndarray, " scenes"] | None = None,
+    compiled: Sequence[Shape] = (),
 ) -> Plan:
     """Plans steps of `batch_size` scenes, each made of `groups` groups of similar pair count.
 
     Which scenes share a step depends on `groups` and not on `devices`. Padding is lowest when
-    `groups` is a multiple of `devices`.
+    `groups` is a multiple of `devices`. With `compiled`, steps keep to those shapes if they fit.
     """
     pairs = union_count(object_counts, directed=True)
     pairs = pairs if max_pairs is None else np.minimum(pairs, max_pairs)
@@ -76,7 +78,8 @@ def plan_batches(
 
     needs = sizes[slots].sum(axis=2).max(axis=1)
     needs = np.maximum(-(-needs // _ALIGNMENT), 1) * _ALIGNMENT
-    shapes = tuple(Shape(images, *row) for row in _few_shapes(needs).tolist())
+    rows = _fitted(needs, np.array(compiled)[:, 1:]) if compiled else _few_shapes(needs)
+    shapes = tuple(Shape(images, *row) for row in rows.tolist())
     return Plan(slots, shapes, object_counts * (pairs.max() + 1) + pairs)
 
 
@@ -93,6 +96,16 @@ def _deal(
         if filled + 1 < capacity:
             heapq.heappush(lightest, (total + load, filled + 1, index))
     return slots
+
+
+def _fitted(
+    needs: Int[np.ndarray, "steps 3"], known: Int[np.ndarray, "shapes 3"]
+) -> Int[np.ndarray, "steps 3"]:
+    """Gives each step the smallest known shape that holds it, or the largest grown by quarters."""
+    shapes = sorted(np.unique(known, axis=0), key=sum)
+    while (shapes[-1] < needs.max(axis=0)).any():
+        shapes.append(shapes[-1] - (-shapes[-1] // (4 * _ALIGNMENT)) * _ALIGNMENT)
+    return np.array(shapes)[(needs[:, None] <= shapes).all(axis=2).argmax(axis=1)]
 
 
 def _few_shapes(needs: Int[np.ndarray, "steps 3"]) -> Int[np.ndarray, "steps 3"]:

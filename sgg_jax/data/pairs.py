@@ -1,5 +1,6 @@
 """Chooses the ordered pairs of a scene that a model sees, and their targets."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,11 @@ class Matched(NamedTuple):
     def only(self, kept: Bool[np.ndarray, " matches"]) -> "Matched":
         pairs = Pairs(self.pairs.boxes[kept], self.pairs.predicates[kept])
         return Matched(self.relation[kept], pairs, self.overlap[kept])
+
+
+def every_scene(scenes: Sequence[Scene], random: np.random.Generator) -> Int[np.ndarray, " drawn"]:
+    """The default sampler, which visits each scene once an epoch."""
+    return np.arange(len(scenes))
 
 
 def candidate_pairs(scene: Scene) -> Pairs:

@@ -47,6 +47,15 @@ def read_word_vectors(path: Path, names: Sequence[str]) -> Float[np.ndarray, "na
     return table
 
 
+def read_phrase_vectors(path: Path, names: Sequence[str]) -> Float[np.ndarray, "names width"]:
+    """Returns the mean vector of each name's known words. Rows with no known word are NaN."""
+    phrases = [name.lower().replace("_", " ").split() for name in names]
+    words = sorted({word for phrase in phrases for word in phrase})
+    vectors = np.ma.masked_invalid(read_word_vectors(path, words))
+    means = [vectors[[words.index(word) for word in phrase]].mean(axis=0) for phrase in phrases]
+    return np.ma.stack(means).filled(np.nan).astype(np.float32)
+
+
 def _lines_of(path: Path, tokens: Collection[str]) -> tuple[int, dict[str, tuple[str, list[str]]]]:
     """Returns the vectors' width, and the place and the values of each token that is there."""
     lines = ((place, _plain(line)) for place, line in read_lines(path, errors="replace"))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from jaxtyping import Array, Bool, Float, Int
 
 from sgg_jax._internal.devices import Devices
@@ -16,15 +17,13 @@ from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.packing import EMPTY, Shape, plan_batches
 from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.prefetch import prefetched
-from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene, union_count
+from sgg_jax.data.scenes import Example, Examples, Scene, union_count
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.predictions import Prediction
 from sgg_jax.losses.debiasing import BOUNDED_SCALE, rarity_weights
-from sgg_jax.models.building import Variables
-from sgg_jax.models.causal import CausalModel
-from sgg_jax.models.interface import INTERNALS
+from sgg_jax.models.interface import INTERNALS, Variables
 from sgg_jax.models.labelling import Objects, final_objects
-from sgg_jax.models.layers import with_rounded_kernels
+from sgg_jax.models.variables import with_rounded_kernels
 
 _IMAGES_PER_DEVICE = 64
 # In the widest array of a batch, which sets the memory needed. More would not speed a CPU up.
@@ -44,13 +43,13 @@ class _Packed(NamedTuple):
 class Predictor:
     """A model with one effect, compiled once for each batch shape and number of seeds."""
 
-    def __init__(self, model: Any, spec: FeatureSpec, effect: Effect, devices: Devices) -> None:
-        self._model, self._spec, self._devices = model, spec, devices
+    def __init__(self, model: Any, effect: Effect, devices: Devices) -> None:
+        self._model, self._spec, self._devices = model, model.data.features, devices
 
         def predict(shared: tuple[Variables, Array], batch: Batch) -> _Packed:
             variables, seeds = shared
             outputs = model.apply(variables, batch, effect=effect, seeds=seeds)
-            objects = final_objects(outputs.object_logits, batch, model.given_labels)
+            objects = final_objects(outputs.object_logits, batch, model.data.given_labels)
             features = batch.roi_features, batch.detector_logits, batch.union_features
             finite = jnp.array([jnp.isfinite(rows).all() for rows in features]).all()
             return _Packed(objects, outputs.predicate_scores, outputs.entropy, finite)
@@ -58,7 +57,7 @@ class Predictor:
         self._predict = devices.map_shards(predict)
         self._predict_one = devices.first().map_shards(predict)
         self._sown = jax.jit(lambda *inputs: model.apply(*inputs, mutable=INTERNALS)[1])
-        self._round = jax.jit(partial(with_rounded_kernels, precision=model.settings.precision))
+        self._round = jax.jit(partial(with_rounded_kernels, model))
 
     def prepared(self, variables: Variables) -> Variables:
         """The variables on the devices, in the form that is quickest to read many times."""
@@ -72,7 +71,7 @@ class Predictor:
 
     @cached_property
     def _is_bounded(self) -> bool:
-        return isinstance(self._model, CausalModel) and self._model.fusion.is_bounded()
+        return getattr(self._model.head, "is_bounded", False)
 
     def read(
         self,
@@ -101,7 +100,9 @@ class Predictor:
             slots, shape = step
             rows = (indices[row[row != EMPTY]].tolist() for row in slots)
             shards = [[_item(index, examples[index]) for index in row] for row in rows]
-            return shards, self._devices.shard(pack(shards, shape, self._spec, self._model.classes))
+            return shards, self._devices.shard(
+                pack(shards, shape, self._spec, self._model.data.classes)
+            )
 
         # The devices work on one batch while the caller takes the one before.
         running: Iterator[tuple[int, Predictions]] = iter(())
@@ -121,17 +122,23 @@ class Predictor:
             yield example.scene, predictions
 
     def internals(self, variables: Variables, example: Example) -> dict[str, np.ndarray]:
-        """What the model sows for each pair."""
+        """Returns what the model's parts sow, by name. Rows of padding are left out."""
         [[item]], batch = self._alone(example)
-        sown = self._sown(variables, jax.tree.map(itemgetter(0), batch)).get(INTERNALS, {})
-        return {name: np.asarray(rows)[: len(item.pairs.boxes)] for name, [rows] in sown.items()}
+        batch = jax.tree.map(itemgetter(0), batch)
+        real = {
+            len(batch.pair_mask): len(item.pairs.boxes),
+            len(batch.labels): len(example.scene.boxes),
+        }
+        sown = traverse_util.flatten_dict(self._sown(variables, batch).get(INTERNALS, {}))
+        found = {path[-1]: np.asarray(values[0]) for path, values in sown.items()}
+        return {name: x[: real.get(len(x))] if x.ndim else x for name, x in found.items()}
 
     def _alone(self, example: Example) -> tuple[list[list[Item]], Batch]:
         # Rounded up, so that scenes of many sizes share a few compilations.
         objects = -(-max(len(example.scene.boxes), 1) // 16) * 16
         pairs, unions = union_count(objects, True), union_count(objects, self._spec.directed)
         shards, shape = [[_item(0, example)]], Shape(1, objects, pairs, unions)
-        return shards, pack(shards, shape, self._spec, self._model.classes)
+        return shards, pack(shards, shape, self._spec, self._model.data.classes)
 
     def _images_that_fit(self, object_counts: Int[np.ndarray, " scenes"]) -> int:
         pairs = max(union_count(object_counts, directed=True).mean(), 1)

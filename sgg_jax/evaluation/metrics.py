@@ -1,4 +1,4 @@
-"""The recall metrics, summed over batches and divided once. docs/metrics.md defines each."""
+"""The recall metrics, summed over batches and divided once. docs/evaluating.md defines each."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

@@ -23,7 +23,7 @@ from sgg_jax.evaluation.predictions import Prediction, for_each_seed, softmax_dr
 from sgg_jax.evaluation.saving import PredictionFiles
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
 from sgg_jax.evaluation.zero_shot import ZeroShot
-from sgg_jax.models.building import Variables
+from sgg_jax.models.interface import Variables
 
 
 @dataclass(frozen=True)

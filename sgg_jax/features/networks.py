@@ -16,7 +16,7 @@ from sgg_jax.data.scenes import FeatureSpec, Scene, network_scale, network_size
 from sgg_jax.features.canvas import Canvas, on_canvas
 from sgg_jax.features.parameters import Converter, Params
 from sgg_jax.features.weights import Weights
-from sgg_jax.models.importing.conversion import Tensors
+from sgg_jax.interop.conversion import Tensors
 from sgg_jax.ops.boxes import enclosing
 
 FEW, _MANY = 32, 128  # the two numbers of boxes per call that are compiled

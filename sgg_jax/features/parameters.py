@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from sgg_jax.features.backbone import STRIDES
-from sgg_jax.models.importing.conversion import Tensors
+from sgg_jax.interop.conversion import Tensors
 
 Params = dict[str, Any]
 RELATION = "roi_heads.relation."

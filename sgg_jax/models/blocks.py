@@ -39,4 +39,4 @@ def in_blocks(
     logits, scores, entropy = jax.tree.map(
         lambda x: x.reshape(-1, *x.shape[2:])[:pairs], jax.lax.map(one_block, rows)
     )
-    return Outputs(logits, scores.swapaxes(0, 1), encoded.factual.logits, entropy)
+    return Outputs(logits, scores.swapaxes(0, 1), encoded.logits, entropy)

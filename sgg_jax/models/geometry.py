@@ -1,4 +1,7 @@
-"""Box geometry as the reference models encode it."""
+"""Box geometry as the reference models encode it.
+
+Layers that read it work in float32, because bfloat16 would round a coordinate to one part in 256.
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float

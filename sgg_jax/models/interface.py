@@ -1,90 +1,125 @@
-"""What passes between a context encoder, a pair head, the trainer and the evaluator."""
+"""What passes between a model's parts, and from the model to the losses and the evaluator."""
 
-from collections.abc import Callable, Mapping
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import flax.linen as nn
+import numpy as np
 from flax.core import FrozenDict
 from jaxtyping import Array, Float, Int
 
-from sgg_jax.config.schema import Effect, ModelSettings
-from sgg_jax.data.batch import Batch
+from sgg_jax.config.schema import Settings, Task
+from sgg_jax.data.scenes import FeatureSpec
+from sgg_jax.data.statistics import Statistics, count_statistics
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.data.word_vectors import read_phrase_vectors, read_word_vectors
 
-# This device's share of each loss. The shares of all devices add up to the loss.
-Losses = Mapping[str, Float[Array, ""]]
-NO_LOSSES: Losses = FrozenDict()
+Variables = dict[str, Any]  # "params", and any state, such as "averages" or "batch_stats"
+Logits = Float[Array, "pairs predicates"]
 INTERNALS = "intermediates"  # the collection of what is computed only to be looked at
+REGULARISERS = "losses"  # the collection in which a part sows terms to add to the loss
+
+# Given this stream of keys, an encoder samples its choices, and sows each image's log-probability.
+EXPLORE = "explore"
 
 
-class ObjectContext(NamedTuple):
-    """An encoder's view of the objects."""
+@dataclass(frozen=True, eq=False, repr=False)
+class DataInfo:
+    """What a part may know about the data. Statistics and word vectors are made on first use."""
 
-    context: Float[Array, "objects hidden"]
-    labels: Int[Array, " objects"]  # what the frequency table is looked up with
-    logits: Float[Array, "objects classes"] | None  # None where the labels are taken as given
+    vocabulary: Vocabulary
+    features: FeatureSpec
+    task: Task = "predcls"
+    count: Callable[[], Statistics] | None = None  # without it, nothing has been counted
+    word_vectors: str | None = None
+    related_pairs: int | None = None  # the rows of a sparse table
 
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        vocabulary: Vocabulary,
+        features: FeatureSpec,
+        count: Callable[[], Statistics] | None = None,
+    ) -> "DataInfo":
+        model = settings.model
+        return cls(
+            vocabulary, features, settings.task, count, model.word_vectors, model.related_pairs
+        )
 
-class Encoded(NamedTuple):
-    factual: ObjectContext
-    # With the objects' features replaced by a baseline. Present when an effect is asked for.
-    counterfactual: ObjectContext | None = None
-    pair_states: Float[Array, "pairs hidden"] | None = None
-    losses: Losses = NO_LOSSES
+    @property
+    def classes(self) -> int:
+        """The number of object classes, with the background, which is class 0."""
+        return len(self.vocabulary.objects) + 1
 
+    @property
+    def predicates(self) -> int:
+        """The number of predicates, with "no relation", which is predicate 0."""
+        return len(self.vocabulary.predicates) + 1
 
-class PairFeatures(NamedTuple):
-    """The logits are an affine map of `features`, plus `offset`, and then `finish`."""
+    @property
+    def given_labels(self) -> bool:
+        return self.task == "predcls"
 
-    features: Float[Array, "pairs *nodes width"]
-    offset: Float[Array, "#pairs #predicates"] | float = 0.0
-    finish: Callable[[Array], Array] = lambda logits: logits
+    @cached_property
+    def statistics(self) -> Statistics:
+        return self.count() if self.count else count_statistics([], self.vocabulary)
 
+    @cached_property
+    def object_vectors(self) -> Float[np.ndarray, "classes-1 width"] | None:
+        """The word vector of each class name, with NaN where there is none."""
+        return self._read(read_word_vectors, self.vocabulary.objects)
 
-class Outputs(NamedTuple):
-    predicate_logits: Float[Array, "pairs predicates"]  # under PUM, those of the mean
-    predicate_scores: Float[Array, "#seeds pairs predicates"]  # what pairs are ranked by
-    object_logits: Float[Array, "objects classes"] | None
-    entropy: Float[Array, " pairs"] | None = None  # under PUM
-    losses: Losses = NO_LOSSES  # in training
+    @cached_property
+    def predicate_vectors(self) -> Float[np.ndarray, "predicates-1 width"] | None:
+        """The mean word vector of each predicate's words, with NaN where there is none."""
+        return self._read(read_phrase_vectors, self.vocabulary.predicates)
+
+    def _read(self, read: Callable[..., np.ndarray], names: Sequence[str]) -> np.ndarray | None:
+        return read(Path(self.word_vectors).expanduser(), names) if self.word_vectors else None
 
 
 class Part(nn.Module):
-    settings: ModelSettings
-    classes: int  # with the background, as `predicates` is
-    predicates: int
-    given_labels: bool
+    """A base for parts that use our layers. Any `flax.linen.Module` can be a part without it."""
 
-    @property
-    def table_sizes(self) -> tuple[int, int, int | None]:
-        return self.classes, self.predicates, self.settings.related_pairs
-
-    @classmethod
-    def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
-        """Which of the settings that only some models have this one depends on."""
-        return set()
+    data: DataInfo
+    precision: str = "float32"
 
 
-class PairHead(Part):
-    """Turns an encoder's output into the features that the predicate classifier reads."""
+class Encoded(NamedTuple):
+    """What an encoder knows about the objects."""
 
-    classifier_initializer: ClassVar[str] = "xavier"
-    # The setting that decides the features' width, and its published value.
-    width_setting: ClassVar[tuple[str, int]] = ("pair_dim", 4096)
-
-    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
-        raise NotImplementedError
-
-    @nn.nowrap
-    def width(self) -> int:
-        """The numbers in one pair's features."""
-        return getattr(self.settings, self.width_setting[0])
+    context: Float[Array, "objects width"]
+    labels: Int[Array, " objects"]  # given or predicted
+    logits: Float[Array, "objects classes"] | None = None  # None where the labels are given
+    pair_states: Float[Array, "pairs width"] | None = None
+    # The same with the objects' features replaced by a baseline. Only an effect needs it.
+    counterfactual: "Encoded | None" = None
+    auxiliary: Mapping[str, Any] = FrozenDict()  # for the losses
+    subtracts: bool = False  # whether the causal head subtracts two contexts, or concatenates them
 
 
-class Encoder(Part):
-    own_head: ClassVar[type[PairHead] | None]
-    # How the causal head joins two objects' context; None if there is no context to join.
-    joined_by: ClassVar[str | None] = "concatenation"
-    relabels_given: ClassVar[bool] = False  # whether it predicts labels even in PredCls
+class PairFeatures(NamedTuple):
+    """What a pair head gives the classifier, and what it does with the classifier's outputs."""
 
-    def __call__(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
-        raise NotImplementedError
+    features: Float[Array, "pairs *nodes width"]
+    finish: Callable[[Array], Logits] = lambda outputs: outputs
+    counterfactual: Float[Array, "pairs *nodes width"] | None = None
+    # Replaces `finish` and the softmax. It gets the outputs for the features, and for any
+    # counterfactual, and returns the logits and the scores.
+    decide: Callable[..., tuple[Logits, Logits]] | None = None
+    projections: Sequence[nn.Module] = ()  # layers whose outputs are appended to the classifier's
+    auxiliary: Callable[[Array], Mapping[str, Any]] = lambda _: {}  # from the outputs, for losses
+    initializer: str = "xavier"  # of the linear classifier, as is `has_bias`
+    has_bias: bool = True
+
+
+class Outputs(NamedTuple):
+    predicate_logits: Logits  # under PUM, those of the mean
+    predicate_scores: Float[Array, "#seeds pairs predicates"]  # what pairs are ranked by
+    object_logits: Float[Array, "objects classes"] | None
+    entropy: Float[Array, " pairs"] | None = None  # under PUM
+    auxiliary: Mapping[str, Any] = FrozenDict()  # in training, for the losses

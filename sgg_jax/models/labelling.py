@@ -30,6 +30,11 @@ def final_labels(logits: Logits, batch: Batch) -> Int[Array, " objects"]:
     return best_label(logits) if batch.boxes_per_class is None else _late_nms(logits, batch)
 
 
+def predicted_labels(logits: Logits, batch: Batch, train: bool) -> Int[Array, " objects"]:
+    """Returns each object's label. Late NMS applies only outside training."""
+    return best_label(logits) if train else final_labels(logits, batch)
+
+
 def final_objects(logits: Logits | None, batch: Batch, given_labels: bool) -> Objects:
     """A detection's box is the one regressed for its final class."""
     if logits is None:

@@ -1,7 +1,6 @@
 """Layers for packed batches. They start from the same distributions as the reference's."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,16 +9,48 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from sgg_jax._internal import devices
-from sgg_jax.models.weights import Initializer, constant, normal, uniform, weight
+from sgg_jax.data.batch import Batch
+from sgg_jax.models.interface import Logits, Part
+from sgg_jax.models.rows import shared_key
+from sgg_jax.models.weights import Initializer, bias_weight, constant, normal, uniform, weight
 from sgg_jax.ops.matmul import matmul
 
-AVERAGES = "averages"
-# The name of each layer that reads coordinates. These work in float32 whatever the model's
-# precision, because bfloat16 would round a coordinate to one part in 256.
-GEOMETRY = "geometry"
+AVERAGES = "averages"  # the collection of state that is already the same on every device
 
 
-class Dense(nn.Module):
+class _Affine(nn.Module):
+    @nn.nowrap
+    def affine(
+        self,
+        inputs: Sequence[Array],
+        features: int,
+        initializer: str | Initializer,
+        bias: str | Initializer | None,
+    ) -> list[Array]:
+        """Returns each input's product with its kernel. The first has the bias added."""
+        fan_in, precision = sum(x.shape[-1] for x in inputs), self.precision
+        named = {
+            "uniform": uniform(fan_in**-0.5),
+            "kaiming": uniform((3 / fan_in) ** 0.5),
+            "xavier": normal((2 / (fan_in + features)) ** 0.5),
+            "large": normal(10 * fan_in**-0.5),
+        }
+        draw, terms = named[initializer] if isinstance(initializer, str) else initializer, []
+        for index, x in enumerate(inputs):
+            name = f"kernel_{index}" if len(inputs) > 1 else "kernel"
+            kernel = weight(self, name, (x.shape[-1], features), draw, precision=precision)
+            terms.append(matmul(x, kernel, precision))
+        if bias is not None:
+            usual = draw if initializer == "uniform" else constant(0)
+            terms[0] += bias_weight(self, (features,), usual if isinstance(bias, str) else bias)
+        return terms
+
+    def affine_kernel(self) -> Float[Array, "inputs features"]:
+        """Returns the kernel of a layer of one input, rounded as its products read it."""
+        return self.get_variable("params", "kernel").astype(self.precision).astype(jnp.float32)
+
+
+class Dense(_Affine):
     """An affine layer on the concatenation of its inputs, with one kernel for each.
 
     Nothing is concatenated, so no gradient is computed for frozen features, an input of one row
@@ -27,8 +58,8 @@ class Dense(nn.Module):
     """
 
     features: int
-    precision: str
-    # PyTorch's default, "xavier", "kaiming", "large" for a deviation of 10/√inputs, or any rule.
+    precision: str = "float32"
+    # PyTorch's default, "xavier", "kaiming", "large" for a deviation of 10/√inputs, or a function.
     initializer: str | Initializer = "uniform"
     bias: str | Initializer | None = "usual"  # random under PyTorch's default, and otherwise zero
 
@@ -38,32 +69,10 @@ class Dense(nn.Module):
         *inputs: Float[Array, "*#rows _"],
         rows: Sequence[Int[Array, " pairs"]] | None = None,
     ) -> Float[Array, "*rows features"]:
-        fan_in = sum(x.shape[-1] for x in inputs)
-        named = {
-            "uniform": uniform(fan_in**-0.5),
-            "kaiming": uniform((3 / fan_in) ** 0.5),
-            "xavier": normal((2 / (fan_in + self.features)) ** 0.5),
-            "large": normal(10 * fan_in**-0.5),
-        }
-        initializer = (
-            named[self.initializer] if isinstance(self.initializer, str) else self.initializer
-        )
-        terms = []
-        for index, x in enumerate(inputs):
-            name = f"kernel_{index}" if len(inputs) > 1 else "kernel"
-            kernel = weight(self, name, (x.shape[-1], self.features), initializer)
-            terms.append(matmul(x, kernel, self.precision))
-        if self.bias is not None:
-            usual = initializer if self.initializer == "uniform" else constant(0)
-            bias_initializer = usual if isinstance(self.bias, str) else self.bias
-            terms[0] += weight(self, "bias", (self.features,), bias_initializer)
+        terms = self.affine(inputs, self.features, self.initializer, self.bias)
         if rows is not None:
             terms = [term[index] for term, index in zip(terms, rows, strict=True)]
         return sum(terms[1:], terms[0])
-
-    def rounded_kernel(self) -> Float[Array, "inputs features"]:
-        """The kernel of a layer of one input that has been called, as its products read it."""
-        return self.get_variable("params", "kernel").astype(self.precision).astype(jnp.float32)
 
     def frozen(self, like: Float[Array, "rows inputs"]) -> Callable[[Array], Array]:
         """The layer as a function with no gradient, for use inside a loop."""
@@ -73,8 +82,33 @@ class Dense(nn.Module):
         return lambda x: matmul(x, kernel, self.precision) + params["bias"]
 
 
+class Linear(Part, _Affine):
+    """The default classifier. The pair head says how it starts."""
+
+    @nn.compact
+    def __call__(
+        self, features: Float[Array, "pairs width"], initializer: str, has_bias: bool
+    ) -> Logits:
+        bias = "usual" if has_bias else None
+        return self.affine([features], self.data.predicates, initializer, bias)[0]
+
+
 def dropout_mask(keys: Key[Array, " rows"], width: int, rate: float) -> Float[Array, "rows width"]:
     return jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, (width,)))(keys) / (1 - rate)
+
+
+def dropout(
+    module: nn.Module,
+    x: Float[Array, "rows width"],
+    rate: float,
+    keys_of: Callable[[Array, Batch], Key[Array, " rows"]],
+    batch: Batch,
+) -> Float[Array, "rows width"]:
+    """Dropout with the same masks on any number of devices. A rate of 0 turns it off.
+
+    `keys_of` is `object_keys` or `pair_keys`, for the kind of rows that `x` has.
+    """
+    return x * dropout_mask(keys_of(shared_key(module), batch), x.shape[1], rate) if rate else x
 
 
 class RunningAverage(nn.Module):
@@ -87,19 +121,24 @@ class RunningAverage(nn.Module):
     rate: float = 0.0005
 
     def setup(self) -> None:
-        self.mean = self.variable(AVERAGES, "mean", jnp.zeros, sum(self.widths))
-        self.weight = self.variable(AVERAGES, "weight", jnp.zeros, ())
+        weight(self, "mean", (sum(self.widths),), constant(0), AVERAGES)
+        weight(self, "weight", (), constant(0), AVERAGES)
 
     def update(self, parts: Sequence[Float[Array, "rows _"]], mask: Bool[Array, " rows"]) -> None:
+        mean, seen = (self.variables[AVERAGES][name] for name in ("mean", "weight"))
+        if self.is_initializing():
+            return
         means = jnp.concatenate([devices.mean(part, mask) for part in parts])
         rate = self.rate * (devices.total_rows(mask) > 0)
-        self.weight.value += rate * (1 - self.weight.value)
-        step = rate / jnp.maximum(self.weight.value, self.rate)
-        self.mean.value += step * (jax.lax.stop_gradient(means) - self.mean.value)
+        seen = seen + rate * (1 - seen)
+        step = rate / jnp.maximum(seen, self.rate)
+        self.put_variable(AVERAGES, "weight", seen)
+        self.put_variable(AVERAGES, "mean", mean + step * (jax.lax.stop_gradient(means) - mean))
 
     def row(self, baseline: str = "average") -> list[Float[Array, "1 _"]]:
         """Each part's average, or its zeros for the baseline "zeros"."""
-        mean = self.mean.value if baseline == "average" else jnp.zeros_like(self.mean.value)
+        mean = self.variables[AVERAGES]["mean"]
+        mean = mean if baseline == "average" else jnp.zeros_like(mean)
         return jnp.split(mean[None], np.cumsum(self.widths)[:-1].tolist(), axis=1)
 
 
@@ -131,16 +170,5 @@ class LayerNorm(nn.Module):
 
 def _normalised(module: nn.Module, x: Array, mean: Array, variance: Array) -> Array:
     scale = weight(module, "scale", x.shape[-1:], constant(1))
-    bias = weight(module, "bias", x.shape[-1:], constant(0))
+    bias = bias_weight(module, x.shape[-1:], constant(0))
     return (x - mean) * jax.lax.rsqrt(variance + 1e-5) * scale + bias
-
-
-def with_rounded_kernels(variables: Any, precision: str) -> Any:
-    """Rounds once the kernels that every forward pass would round. No output changes."""
-
-    def rounded(path: tuple[Any, ...], leaf: Array) -> Array:
-        layer, name = path[-2].key, path[-1].key
-        is_kernel = name.startswith(("kernel", "recurrent")) and layer != GEOMETRY
-        return leaf.astype(precision) if is_kernel else leaf
-
-    return jax.tree.map_with_path(rounded, variables)

@@ -2,19 +2,20 @@
 
 Every image is a lane, and step t visits the t-th object of every lane. The loop runs as long as
 the batch's longest image, a number known only at run time, so no array has a time axis and no
-compilation depends on it. Such a loop has no automatic derivative; the one written here also
+compilation depends on it. Such a loop has no automatic gradient; the one written here also
 gathers the recurrent kernel's gradient into one large product after the loop.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sgg_jax.data.batch import Batch
+from sgg_jax.ops.linear_maps import linear_map
 from sgg_jax.ops.matmul import input_gradient, kernel_gradient, matmul
 
 NO_ROW = 1 << 29  # reads zeros and writes nothing, as does any row past the last
@@ -120,10 +121,11 @@ class _Trace(NamedTuple):
     memory: Float[Array, "objects hidden"]
 
 
-_Saved = tuple[_Trace, Array, Route, Array]
+# The trace, and then the arguments of `recur`.
+_Saved = tuple[_Trace, Array, Array, Route, Array]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def recur(
     cell: Cell,
     precision: str,
@@ -133,12 +135,28 @@ def recur(
     keep: Float[Array, "#lanes #hidden"],
 ) -> Float[Array, "objects hidden"]:
     """Each row's hidden state, given its projected input. `keep` is a lane's dropout mask."""
-    return _recur_forward(cell, precision, inputs, kernel, route, keep)[0]
+    return _forward(cell, precision, inputs, kernel, route, keep).hidden
 
 
-def _recur_forward(
+@recur.defjvp
+def _recur_jvp(cell: Cell, precision: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def forward(saved: _Saved, d_inputs: Array, d_kernel: Array) -> Array:
+        _, inputs, kernel, route, keep = saved
+        walk = partial(_forward, cell, precision, route=route, keep=keep)
+        return jax.jvp(walk, (inputs, kernel.astype(d_kernel.dtype)), (d_inputs, d_kernel))[
+            1
+        ].hidden
+
+    inputs, kernel, route, keep = primals
+    arguments = inputs, kernel.astype(precision), route, keep
+    trace, backward = _forward(cell, precision, *arguments), partial(_backward, cell, precision)
+    saved = trace, *arguments
+    return trace.hidden, linear_map(forward, backward, saved, tangents[:2], trace.hidden)
+
+
+def _forward(
     cell: Cell, precision: str, inputs: Array, kernel: Array, route: Route, keep: Array
-) -> tuple[Array, _Saved]:
+) -> _Trace:
     kernel = kernel.astype(precision)
 
     def visit(rows: Array, sources: Array, trace: _Trace) -> _Trace:
@@ -148,14 +166,11 @@ def _recur_forward(
         return _Trace(*(write(old, rows, new) for old, new in zip(trace, made, strict=True)))
 
     states = jnp.zeros((len(inputs), len(kernel) // route.sources.shape[1]))
-    trace = route.walk(visit, _Trace(jnp.zeros_like(inputs), states, states))
-    return trace.hidden, (trace, kernel, route, keep)
+    return route.walk(visit, _Trace(jnp.zeros_like(inputs), states, states))
 
 
-def _recur_backward(
-    cell: Cell, precision: str, saved: _Saved, d_outputs: Array
-) -> tuple[Array, Array, None, None]:
-    trace, kernel, route, keep = saved
+def _backward(cell: Cell, precision: str, saved: _Saved, d_outputs: Array) -> tuple[Array, Array]:
+    trace, _, kernel, route, keep = saved
     recurrent = kernel.shape[1]
 
     def visit(rows: Array, sources: Array, d: _Trace) -> _Trace:
@@ -171,7 +186,4 @@ def _recur_backward(
     start = _Trace(jnp.zeros_like(trace.gates), d_outputs, jnp.zeros_like(d_outputs))
     d_inputs = route.walk(visit, start, backwards=True).gates
     seen = read(trace.hidden, route.sources).reshape(len(d_inputs), -1)
-    return d_inputs, kernel_gradient(seen, d_inputs[:, :recurrent], precision), None, None
-
-
-recur.defvjp(_recur_forward, _recur_backward)
+    return d_inputs, kernel_gradient(seen, d_inputs[:, :recurrent], precision)

@@ -1,5 +1,6 @@
 """Operations on the rows of a packed batch that respect the borders between its images."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
@@ -7,7 +8,14 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from sgg_jax.data.batch import Batch
 from sgg_jax.data.dataset import MAX_BOXES
 
+# In training, "dropout" is a different stream of keys on each device, and this one is shared.
+SCENES = "scenes"
 _fold_each = jax.vmap(jax.random.fold_in)
+
+
+def shared_key(module: nn.Module) -> Key[Array, ""]:
+    """Returns a key for training that is the same on every device, for the functions below."""
+    return module.make_rng(SCENES if module.has_rng(SCENES) else "dropout")
 
 
 def scene_keys(key: Key[Array, ""], batch: Batch) -> Key[Array, " images"]:
@@ -61,3 +69,11 @@ def sum_pairs(
     """Sends each pair's values to one of its two objects."""
     objects = len(batch.labels)
     return sum_by(values, jnp.where(batch.pair_mask, receiver, objects), objects)
+
+
+def image_means(
+    values: Float[Array, "objects width"], batch: Batch
+) -> Float[Array, "objects width"]:
+    """Returns for each object the mean over the objects of its image."""
+    sums = sum_by(values, batch.object_image, len(batch.object_count))
+    return (sums / jnp.maximum(batch.object_count, 1)[:, None])[batch.object_image]

@@ -1,49 +1,35 @@
-"""Declares a model's weights, each with the initializer that gives its first value.
+"""Declares the weights of our own layers.
 
-Initializers run in NumPy, so a seed gives the same start on every device, with no compilation.
+Their initializers run in NumPy, so a run starts the same on every device, with no compilation.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from sgg_jax.data.statistics import Statistics
+from sgg_jax.models.interface import INTERNALS
 
-INITIALIZERS = "rules"  # the collection that holds the initializers while a model is first traced
-WordVectors = Float[np.ndarray, "names embed_dim"]  # NaN where a name has none
-
-
-class Sources(NamedTuple):
-    """What first values are made from."""
-
-    random: np.random.Generator
-    statistics: Statistics
-    word_vectors: WordVectors | None
-
-
-Initializer = Callable[[Sources, tuple[int, ...]], np.ndarray]
+Initializer = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Recorded:
-    initializer: Initializer
-
-
-@dataclass(frozen=True)
-class FromCounts:
-    """An initializer that reads the training split's statistics."""
+class Declared:
+    """What `weight` knows about a weight."""
 
     initializer: Initializer
+    decays: bool = True  # whether weight decay applies
+    counted: bool = False  # whether it starts from the training split's statistics
+    precision: str = "float32"  # what it is rounded to wherever it is read
 
-    def __call__(self, sources: Sources, shape: tuple[int, ...]) -> np.ndarray:
-        return self.initializer(sources, shape)
+    def draw(self, seed: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+        values = self.initializer(np.random.default_rng(np.asarray(seed).tolist()), shape)
+        return np.asarray(values, np.float32).reshape(shape)
 
 
 def weight(
@@ -52,10 +38,27 @@ def weight(
     shape: tuple[int, ...],
     initializer: Initializer,
     collection: str = "params",
+    **traits: bool | str,
 ) -> Array:
-    if module.is_initializing() and not module.has_variable(INITIALIZERS, name):
-        module.put_variable(INITIALIZERS, name, Recorded(initializer))
-    return jnp.asarray(module.variable(collection, name, jnp.zeros, shape).value)
+    """Returns a float32 variable, like `module.param`. `traits` are the fields of `Declared`."""
+
+    def first_value() -> Array:
+        declared = Declared(initializer, **traits)  # type: ignore[arg-type]
+        if module.is_mutable_collection(INTERNALS):
+            module.put_variable(INTERNALS, name, declared)
+        return jax.pure_callback(
+            lambda seed: declared.draw(seed, shape),
+            jax.ShapeDtypeStruct(shape, jnp.float32),
+            jax.random.key_data(module.make_rng("params")),
+            vmap_method="sequential",
+        )
+
+    return jnp.asarray(module.variable(collection, name, first_value).value)
+
+
+def bias_weight(module: nn.Module, shape: tuple[int, ...], initializer: Initializer) -> Array:
+    """Returns the module's "bias". As in the reference, biases do not decay."""
+    return weight(module, "bias", shape, initializer, decays=False)
 
 
 def constant(value: float) -> Initializer:
@@ -63,11 +66,11 @@ def constant(value: float) -> Initializer:
 
 
 def uniform(bound: float) -> Initializer:
-    return lambda sources, shape: bound * (2 * sources.random.random(shape, np.float32) - 1)
+    return lambda random, shape: bound * (2 * random.random(shape, np.float32) - 1)
 
 
 def normal(deviation: float) -> Initializer:
-    return lambda sources, shape: deviation * sources.random.standard_normal(shape, np.float32)
+    return lambda random, shape: deviation * random.standard_normal(shape, np.float32)
 
 
 def orthogonal_gates(width: int, inputs: int) -> Initializer:
@@ -76,10 +79,10 @@ def orthogonal_gates(width: int, inputs: int) -> Initializer:
     A kernel with fewer rows is one part of a layer's input, and is scaled to its share.
     """
 
-    def initializer(sources: Sources, shape: tuple[int, ...]) -> np.ndarray:
+    def initializer(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         rows = min(shape[0], inputs)
         blocks = shape[0] // rows, shape[1] // width
-        tall = sources.random.normal(size=(*blocks, max(rows, width), min(rows, width)))
+        tall = random.normal(size=(*blocks, max(rows, width), min(rows, width)))
         # The Q of its QR decomposition, by a few large products.
         q = tall @ np.linalg.inv(np.linalg.cholesky(tall.mT @ tall, upper=True))
         q *= (max(rows, width) / max(inputs, width)) ** 0.5
@@ -93,9 +96,13 @@ def forget_bias(width: int, sources: int) -> Initializer:
     return lambda _, shape: np.isin(np.arange(shape[0]) // width, range(1, 1 + sources))
 
 
-def label_embeddings(sources: Sources, shape: tuple[int, ...]) -> np.ndarray:
-    """Word vectors where there are any. Class names are the last rows of a table."""
-    table, vectors = normal(1.0)(sources, shape), sources.word_vectors
-    if vectors is not None:
-        np.copyto(table[-len(vectors) :], vectors, where=~np.isnan(vectors))
-    return table
+def embeddings(vectors: Callable[[], Float[np.ndarray, "names width"] | None]) -> Initializer:
+    """Draws from N(0, 1), and puts any word vectors in the last rows."""
+
+    def initializer(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        table = random.standard_normal(shape, np.float32)
+        if (known := vectors()) is not None:
+            np.copyto(table[-len(known) :], known, where=~np.isnan(known))
+        return table
+
+    return initializer

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
+from sgg_jax.ops.linear_maps import linear_map
+
 
 def matmul(
     x: Float[Array, "*rows inputs"], kernel: Float[Array, "inputs outputs"], precision: str
@@ -48,22 +50,24 @@ def product(a: Array, b: Array, precision: str, axes: str = "ri,io->ro") -> Arra
     )
 
 
-# The automatic derivative would multiply by the float32 cotangent, at float32's speed.
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
+# The automatic gradient would multiply by the float32 cotangent, at float32's speed.
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _matmul(x: Array, kernel: Array, precision: str) -> Array:
     return product(x, kernel, precision)
 
 
-def _forward(x: Array, kernel: Array, precision: str) -> tuple[Array, tuple[Array, Array]]:
-    operands = x.astype(precision), kernel.astype(precision)
-    return product(*operands, precision), operands
+_Pair = tuple[Array, Array]
 
 
-def _backward(
-    precision: str, operands: tuple[Array, Array], gradient: Array
-) -> tuple[Array, Array]:
-    x, kernel = operands
-    return input_gradient(gradient, kernel, precision), kernel_gradient(x, gradient, precision)
+@_matmul.defjvp
+def _matmul_jvp(precision: str, primals: _Pair, tangents: _Pair) -> _Pair:
+    def forward(operands: _Pair, d_x: Array, d_kernel: Array) -> Array:
+        return product(d_x, operands[1], precision) + product(operands[0], d_kernel, precision)
 
+    def backward(operands: _Pair, gradient: Array) -> _Pair:
+        x, kernel = operands
+        return input_gradient(gradient, kernel, precision), kernel_gradient(x, gradient, precision)
 
-_matmul.defvjp(_forward, _backward)
+    x, kernel = (array.astype(precision) for array in primals)
+    result, inputs = product(x, kernel, precision), [d.astype(jnp.float32) for d in tangents]
+    return result, linear_map(forward, backward, (x, kernel), inputs, result)

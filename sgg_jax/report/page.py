@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from warnings import catch_warnings, filterwarnings
 
@@ -14,7 +15,7 @@ from sgg_jax._internal.outputs import written_whole
 from sgg_jax._internal.result_files import check_outputs
 from sgg_jax.comparison.bootstrap import CONFIDENCE
 from sgg_jax.comparison.results import Comparison
-from sgg_jax.config.schema import Settings
+from sgg_jax.models.assembly import Parts
 from sgg_jax.report import comparison_figures as figures
 from sgg_jax.report import run_figures
 from sgg_jax.report.comparison_tables import as_csv, as_latex, as_markdown, rendered
@@ -98,13 +99,17 @@ def _sections(comparison: Comparison) -> Iterator[_Section]:
     yield (
         "Consecutive predictions under PUM",
         "The top five predicates of one scene's most ambiguous pairs, under three inference seeds.",
-        _on_a_scene(comparison, lambda s: s.pum.enabled, run_figures.consecutive_predictions),
+        _on_a_scene(
+            comparison,
+            lambda parts: parts.settings.pum.enabled,
+            run_figures.consecutive_predictions,
+        ),
     )
     yield (
         "Each branch's share of a prediction",
         "For one scene's likeliest triples, with no effect: the Shapley value of each branch in "
         "the predicate's lead over the average predicate. A share below zero speaks against it.",
-        _on_a_scene(comparison, lambda s: s.model.head == "causal", run_figures.branch_shares),
+        _on_a_scene(comparison, lambda parts: parts.fuses, run_figures.branch_shares),
     )
     trained = any(logged_curves(row.runs[0]) for row in rows)
     yield (
@@ -116,12 +121,12 @@ def _sections(comparison: Comparison) -> Iterator[_Section]:
 
 def _on_a_scene(
     comparison: Comparison,
-    wanted: Callable[[Settings], bool],
+    wanted: Callable[[Parts], bool],
     draw: Callable[[Run, SceneInput], Figure],
 ) -> list[Figure]:
     """Draws a figure for each wanted model's first run, on a scene with a typical box count."""
     drawn = []
-    models = {row.model: row.runs[0] for row in comparison.rows if wanted(row.settings)}
+    models = {row.model: row.runs[0] for row in comparison.rows if wanted(row.parts)}
     for name, path in list(models.items())[:_MOST_PER_SECTION]:
         run = load_run(path, trust_code=True)  # the comparison has already run its code
         with run.inputs.store(comparison.data) as store:
@@ -129,7 +134,8 @@ def _on_a_scene(
         index = int(np.where(counts > 1, np.abs(counts - _TYPICAL_BOXES), np.inf).argmin())
         if counts[index] > 1:
             example = run.examples(comparison.split, comparison.data)[index]
-            drawn.append(draw(run, example))
-            title = f"{name}, image {example.scene.image_id}"
-            drawn[-1].supxlabel(title, fontsize=10, parse_math=False)
+            with suppress(run_figures.NotSownError):  # as by a user's own head
+                drawn.append(draw(run, example))
+                title = f"{name}, image {example.scene.image_id}"
+                drawn[-1].supxlabel(title, fontsize=10, parse_math=False)
     return drawn

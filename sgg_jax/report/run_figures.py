@@ -11,6 +11,7 @@ from matplotlib.ticker import PercentFormatter
 from sgg_jax.data.scenes import ordered_pairs
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.predictions import Prediction
+from sgg_jax.models.variables import declarations
 from sgg_jax.report.style import BLUE, GREEN, GREY, RED, panels, shortened, styled
 from sgg_jax.runs.inputs import SceneInput
 from sgg_jax.runs.run import Run
@@ -35,10 +36,14 @@ def _phrase(run: Run, prediction: Prediction, pair: int, middle: str) -> str:
     return f"{subject} {middle} {object_}"
 
 
+class NotSownError(SggError):
+    """The model does not compute what a figure shows."""
+
+
 def _internal(run: Run, scene: SceneInput, name: str, needed: str) -> np.ndarray:
     found = run.internals(scene)
     if name not in found:
-        raise SggError(f"{run.path}: this figure needs {needed}, which the model lacks")
+        raise NotSownError(f"{run.path}: this figure needs {needed}, which the model lacks")
     return found[name]
 
 
@@ -127,8 +132,10 @@ def variances(run: Run, scene: SceneInput, pairs: int = 12) -> Figure:
 def frequency_table(run: Run, pairs: int = 20, predicates: int = 20) -> Figure:
     """P(predicate | two related classes) for the commonest, as counted and as learned."""
     counts, names = run.statistics.relation_counts, run.vocabulary
-    flat = traverse_util.flatten_dict(run.params)
-    tables = [value for path, value in flat.items() if path[-2:] == ("frequency", "bias")]
+    flat, declared = traverse_util.flatten_dict({"params": run.params}), declarations(run.model)
+    tables = [
+        flat[p] for p, one in declared.items() if p in flat and one.counted and not one.decays
+    ]
     if not tables or not counts.any():
         raise SggError(f"{run.path}: this figure needs a frequency table and its counts")
     totals = counts.sum(axis=1)

@@ -12,8 +12,10 @@ import jax
 import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
+from flax import traverse_util
 
 from sgg_jax._internal.files import converted, read_json
+from sgg_jax._internal.older_formats import upgraded_weight_name
 from sgg_jax._internal.outputs import check_room
 from sgg_jax.errors import SggError, shortened
 from sgg_jax.runs.checksums import add_file, has_file, verify, write_checksums
@@ -63,11 +65,17 @@ def _cause(error: Exception) -> str:
     return shortened(cause, 400)
 
 
+def _by_name(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
 class Checkpoints:
     """Each checkpoint has named pytrees and a JSON `progress`, whose `best_step` is kept too."""
 
     def __init__(self, folder: Path, read_only: bool = False) -> None:
         self._folder, self._keep, self._open = folder, _KeepListed(), ExitStack()
+        self._verified: set[tuple[int, str]] = set()
         self._saving = 0, 0  # the step being written, and its best step
         options = ocp.CheckpointManagerOptions(
             save_root_metadata=False,
@@ -136,29 +144,36 @@ class Checkpoints:
 
     def tree(self, step: int, name: str, like: Any = None) -> Any:
         """Restores NumPy arrays. If `like` is given, they must have its structure and shapes."""
-        if like is None:
-            verify(self._folder / str(step), name)
-            like = (
-                ocp.StandardCheckpointHandler()
-                .metadata(self._manager.directory / str(step) / name)
-                .tree
+        place = self._folder / str(step)
+        with self._reading(step, name):
+            saved = ocp.StandardCheckpointHandler().metadata(
+                self._manager.directory / str(step) / name
             )
-        empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
-        restored = self._restore(step, name, ocp.args.StandardRestore(empty))
-        for (path, wanted), found in zip(
-            jax.tree.leaves_with_path(empty), jax.tree.leaves(restored), strict=True
-        ):
-            if np.shape(found) != wanted.shape:
+        empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), saved.tree)
+        restored = _by_name(self._restore(step, name, ocp.args.StandardRestore(empty)))
+        found = {upgraded_weight_name(key): array for key, array in restored.items()}
+        if like is None:
+            return traverse_util.unflatten_dict(found, sep="/")
+        wanted = {key: leaf.shape for key, leaf in _by_name(like).items()}
+        for key in sorted({*found, *wanted}):
+            shape = np.shape(found[key]) if key in found else None
+            if shape != wanted.get(key):
                 raise SggError(
-                    f"{self._folder / str(step)}: {jax.tree_util.keystr(path)} has shape "
-                    f"{np.shape(found)}, but the run's config needs {wanted.shape}"
+                    f"{place}: {key} has shape {shape}, but the config needs {wanted.get(key)}"
                 )
-        return restored
+        return jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
 
     def _restore(self, step: int, name: str, arguments: Any) -> Any:
-        try:
-            verify(self._folder / str(step), name)
+        with self._reading(step, name):
             return self._manager.restore(step, args=ocp.args.Composite(**{name: arguments}))[name]
+
+    @contextmanager
+    def _reading(self, step: int, name: str) -> Iterator[None]:
+        try:
+            if (step, name) not in self._verified:
+                verify(self._folder / str(step), name)
+                self._verified.add((step, name))
+            yield
         except SggError as error:
             raise SggError(
                 f"cannot read {name}: {error}. The run's `sgg train` goes back to a whole "

@@ -1,7 +1,7 @@
 """What a run folder says about its model, apart from the checkpoints."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +10,21 @@ import msgspec
 from sgg_jax._internal.files import converted, read_arrays, read_json
 from sgg_jax._internal.older_formats import upgraded_record
 from sgg_jax._internal.outputs import write_arrays, write_json, written_whole
-from sgg_jax.config.schema import Settings, flattened
+from sgg_jax.config.plugins import KEYS, plug_ins
+from sgg_jax.config.schema import Settings, as_written, flattened, with_options_apart
 from sgg_jax.data.overlap import Hashes
 from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.features.loading import RUN_FILE
-from sgg_jax.models.fusions import same_probe
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.checksums import saved_steps
+from sgg_jax.runs.code import Code, copy_of
+from sgg_jax.runs.probes import Probe
 from sgg_jax.runs.progress import Progress
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 IMPORTED, SAVED = "imported", "saved"  # in place of a store's fingerprint, if not trained here
 # These say where things are, or no longer matter, so a user may edit them.
 _EDITABLE = "config.data", "config.photos", "config.model.fusion", "config.seed"
@@ -37,7 +39,7 @@ class RunRecord(_Versioned, frozen=True):
     features: FeatureSpec
     store_fingerprint: str
     trained_on: dict[str, dict[str, int | str]]  # `Split.summary` of the splits that training reads
-    fusion_probe: tuple[float, ...]  # `BoundFusion.probe` of a user's own fusion
+    probes: dict[str, Probe]  # of a user's own code
     first_format: int  # the version that the run began with
     checksums: dict[str, int] | None  # added when it is saved
 
@@ -48,16 +50,10 @@ class RunRecord(_Versioned, frozen=True):
         features: FeatureSpec,
         store_fingerprint: str,
         trained_on: dict[str, dict[str, int | str]],
-        fusion_probe: tuple[float, ...] = (),
+        probes: Mapping[str, Probe],
     ) -> "RunRecord":
-        about = config, features, store_fingerprint, trained_on, fusion_probe
+        about = config, features, store_fingerprint, trained_on, dict(probes)
         return cls(FORMAT_VERSION, *about, FORMAT_VERSION, None)
-
-    def has_fusion(self, reference: str, probe: Sequence[float]) -> bool:
-        """Whether the run trained with that fusion. A user's own may have moved to another file."""
-        if self.fusion_probe:
-            return same_probe(self.fusion_probe, probe)
-        return self.config.model.fusion.rpartition(":")[1:] == reference.rpartition(":")[1:]
 
 
 def _checksum(value: object) -> int:
@@ -78,13 +74,13 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints, self.tensorboard = path / "checkpoints", path / "tensorboard"
-        self.record_file, self.fusion_copy = path / "config.json", path / "trained_fusion.py"
+        self.record_file = path / "config.json"
         self._vocabulary, self._statistics = path / FILE_NAME, path / "statistics.npz"
         self._scenes = path / "training_scenes.npz"
 
     def contents(self) -> list[Path]:
         """Returns those that exist of the files that a run writes after its record."""
-        files = self._vocabulary, self._statistics, self.fusion_copy
+        files = self._vocabulary, self._statistics, *(copy_of(kind, self.path) for kind in KEYS)
         return [path for path in (*files, self.path / RUN_FILE, self.checkpoints) if path.exists()]
 
     def record(self) -> RunRecord:
@@ -99,9 +95,11 @@ class RunFolder:
                 f"({FORMAT_VERSION}); upgrade sgg-jax"
             )
         stored = read_json(file, dict[str, Any])
-        record = converted(
-            upgraded_record(stored | {"format_version": version}), RunRecord, str(file)
+        values = upgraded_record(stored | {"format_version": version})
+        config = with_options_apart(
+            converted(values.get("config"), dict[str, Any], f"{file}: config")
         )
+        record = converted({**values, "config": config}, RunRecord, str(file))
         if record.checksums is not None and record.checksums.get("settings") != _settings_checksum(
             stored
         ):
@@ -112,9 +110,18 @@ class RunFolder:
         return record
 
     def save_record(self, record: RunRecord, vocabulary: Vocabulary) -> None:
-        stored = msgspec.to_builtins(record)
+        stored = msgspec.to_builtins(record) | {"config": as_written(record.config)}
         sums = {"settings": _settings_checksum(stored), FILE_NAME: _vocabulary_checksum(vocabulary)}
         write_json(self.record_file, stored | {"checksums": sums})
+
+    def code(self, record: RunRecord) -> Code:
+        """Returns the user's own code that the run trained with. None of it is run."""
+        references = plug_ins(record.config)
+        copies = {kind: copy_of(kind, self.path) for kind in references}
+        sources = {
+            kind: copy.read_bytes() if copy.exists() else b"" for kind, copy in copies.items()
+        }
+        return Code(references, sources, record.probes)
 
     def has_checkpoint(self) -> bool:
         return bool(saved_steps(self.checkpoints))

@@ -11,8 +11,9 @@ from sgg_jax.errors import SggError, located
 from sgg_jax.features.loading import checked_network
 from sgg_jax.features.parameters import RELATION
 from sgg_jax.features.weights import Weights, read_checkpoint
-from sgg_jax.models.compatibility import check_settings
-from sgg_jax.models.importing.predictor import import_predictor
+from sgg_jax.interop.predictor import import_predictor
+from sgg_jax.models.assembly import Parts
+from sgg_jax.runs.code import Code
 from sgg_jax.runs.folder import IMPORTED, RunRecord
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.run import Run
@@ -46,14 +47,16 @@ def import_checkpoint(
                 "holds no relation model; a detector alone is for `sgg extract --extractor`"
             )
         imported = import_predictor(head, task=task, precision=precision, **options)
-        check_settings(imported.settings)
-        found, named = imported.model.encoder.predicates - 1, len(classes.predicates)
+        found, named = imported.model.data.predicates - 1, len(classes.predicates)
         if found != named:
             raise SggError(f"has {found} predicates, but {vocabulary} has {named}")
         network = checked_network(Weights.of("relation-heads", rest, precision, classes.objects))
-    effect = "tde" if imported.settings.model.head == "causal" else "none"
-    settings = msgspec.structs.replace(imported.settings, effect=effect)
-    record = RunRecord.new(settings, network.spec, IMPORTED, {})
-    with writing_run(folder, record, classes, count_statistics([], classes), imported.variables):
+    parts = Parts(imported.settings)
+    settings = msgspec.structs.replace(
+        parts.settings, effect="tde" if parts.has_effects else "none"
+    )
+    code, statistics = Code.of(parts, imported.model), count_statistics([], classes)
+    record = RunRecord.new(settings, network.spec, IMPORTED, {}, code.probes)
+    with writing_run(folder, record, classes, statistics, imported.variables, code):
         folder.save_extractor(network.weights.to_bytes())
     return load_run(folder.path)

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from sgg_jax.config import plugins
-from sgg_jax.config.schema import Effect, Settings
+from sgg_jax.config.schema import Effect, replaced
 from sgg_jax.errors import SggError, located
-from sgg_jax.models.building import build_model, fusion_probe, variable_shapes
-from sgg_jax.models.fusions import is_users_own
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.interface import DataInfo
 from sgg_jax.models.layers import AVERAGES
+from sgg_jax.models.variables import variable_shapes
 from sgg_jax.runs.checkpoints import Checkpoints
-from sgg_jax.runs.code import code_to_run
+from sgg_jax.runs.code import locator
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.held_out import TrainingScenes
+from sgg_jax.runs.probes import probes_of
 from sgg_jax.runs.run import Run
 
 _log = logging.getLogger(__name__)
@@ -27,33 +27,41 @@ def load_run(
 ) -> Run:
     """Loads the checkpoint that did best on validation. The dataset is not needed.
 
-    `fusion` replaces the run's own. A run with a user's own fusion runs that code, so it loads only
-    if you trained it on this machine, name the `fusion`, or pass `trust_code`.
+    A run with a user's own parts runs their code. So it loads only if you trained it on this
+    machine, or pass `trust_code`.
+
+    Args:
+        workdir: The run's folder.
+        fusion: Replaces the run's own. Code that you name here is trusted.
+        trust_code: Whether to run the code of a run that someone else trained.
     """
     folder = RunFolder(Path(workdir).expanduser())
     record = folder.record()
-    settings, reference = record.config, record.config.model.fusion
+    settings, progress = record.config, folder.progress()
     if fusion is not None:
-        if settings.model.head != "causal":
-            raise SggError(f"{folder.path}: this model has no fusion to replace")
-        reference = plugins.reference_to(fusion)
-        settings = _with_fusion(settings, reference)
-    elif is_users_own(settings.model):
-        reference = code_to_run(reference, folder.fusion_copy, trust_code)
-
-    progress, vocabulary = folder.progress(), folder.vocabulary(record)
+        settings = replaced(settings, {"model.fusion": plugins.reference_to(fusion)})
+    parts = Parts(settings, locator(folder.path, trust_code, "fusion" if fusion else None))
+    vocabulary, statistics = folder.vocabulary(record), folder.statistics()
     with located(folder.path):
-        model = build_model(_with_fusion(settings, reference), vocabulary)
-        as_trained = record.has_fusion(reference, fusion_probe(model))
+        if fusion is not None and not parts.fuses:
+            raise SggError("this model has no fusion to replace")
+        model = parts.model(DataInfo.of(settings, vocabulary, record.features, lambda: statistics))
+        probes, code = probes_of(parts, model), folder.code(record)
+    as_trained = all(code.computes_like(key, probes) for key in code.probes)
+    if "fusion" not in code.probes:
+        names = (one.model.fusion.rpartition(":")[1:] for one in (settings, record.config))
+        as_trained &= len(set(names)) == 1
     if not as_trained and fusion is None:
         raise SggError(
-            f"{folder.path}: its fusion {settings.model.fusion!r}, or code that this imports, has "
-            f"changed since training. Restore it; {folder.fusion_copy} is what it trained with"
+            f"{folder.path}: {' or '.join(code.references.values())}, or code that this imports, "
+            "has changed since training. Restore it; the run's trained_*.py is what it trained with"
         )
     if not as_trained:
-        _log.warning("%s did not train with the fusion that %s now is", folder.path, reference)
+        _log.warning(
+            "%s did not train with the fusion that %s now is", folder.path, settings.model.fusion
+        )
     with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
-        shapes = variable_shapes(model, record.features)
+        shapes = variable_shapes(model)
         variables = checkpoints.tree(progress.best_step, "variables", shapes)
     if stopped_at := progress.stopped_at(settings):
         _log.warning("%s is unfinished: it has saved step %d", folder.path, stopped_at)
@@ -68,17 +76,14 @@ def load_run(
         settings,
         record.features,
         vocabulary,
-        folder.statistics(),
+        statistics,
+        parts,
         model,
-        variables["params"],
-        variables.get(AVERAGES, {}),
+        variables.pop("params"),
+        variables.pop(AVERAGES, {}),
+        variables,
         TrainingScenes.of(folder, record),
         (progress.best_adjustment if known else None) if chosen_under else adjustment,
         chosen_under,
         stopped_at,
     )
-
-
-def _with_fusion(settings: Settings, reference: str) -> Settings:
-    model = msgspec.structs.replace(settings.model, fusion=reference)
-    return msgspec.structs.replace(settings, model=model)

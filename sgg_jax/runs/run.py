@@ -1,20 +1,19 @@
 """A trained model: its predictions and its scores."""
 
 import copy
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-import flax.linen as nn
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, Key
 
 from sgg_jax._internal.devices import Devices
 from sgg_jax._internal.result_files import check_outputs
-from sgg_jax.config import plugins
 from sgg_jax.config.schema import AdjustmentSettings, Effect, Settings, checked
 from sgg_jax.data.batch import Batch
 from sgg_jax.data.scenes import Example, FeatureSpec, Scene
@@ -31,16 +30,20 @@ from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.evaluation.splits import Evaluator, Request
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.features.loading import RUN_FILE
-from sgg_jax.models.building import Variables, fusion_probe, variable_shapes
-from sgg_jax.models.compatibility import check_effect
+from sgg_jax.losses.supervised import Loss, supervised_loss
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.interface import Variables
 from sgg_jax.models.layers import AVERAGES
-from sgg_jax.models.loss import Loss, supervised_loss
-from sgg_jax.runs.code import keep_code
+from sgg_jax.models.model import RelationModel
+from sgg_jax.models.variables import blank_batch, variable_shapes
+from sgg_jax.runs.code import Code
 from sgg_jax.runs.folder import SAVED, RunRecord
 from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.inputs import RunInputs, SceneInput
 from sgg_jax.runs.records import graph_record
 from sgg_jax.runs.writing import vacant_folder, writing_run
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -53,9 +56,11 @@ class Run:
     features: FeatureSpec = field(repr=False)
     vocabulary: Vocabulary = field(repr=False)
     statistics: Statistics = field(repr=False)
-    model: nn.Module = field(repr=False)
+    parts: Parts = field(repr=False)
+    model: RelationModel = field(repr=False)
     params: dict[str, Any] = field(repr=False)
     averages: dict[str, Any] = field(repr=False)
+    state: Variables = field(repr=False)  # any other collections, such as "batch_stats"
     training_scenes: TrainingScenes = field(repr=False)
     adjustment: float | None = 0.0  # the strength of logit adjustment; None until it is chosen
     # The effect that validation chose the strength for. None if it was given, for every effect.
@@ -66,7 +71,7 @@ class Run:
 
     @property
     def variables(self) -> Variables:
-        return {"params": self.params, AVERAGES: self.averages}
+        return {"params": self.params, AVERAGES: self.averages, **self.state}
 
     @cached_property
     def inputs(self) -> RunInputs:
@@ -176,7 +181,7 @@ class Run:
 
     def internals(self, scene: SceneInput) -> dict[str, Float[np.ndarray, "pairs ..."]]:
         """For each pair, with no effect or adjustment: the causal head's `contributions` of C, V
-        and Z to each logit, and PUM's `log_variance`."""
+        and Z to each logit, and PUM's `log_variance`. Also whatever your own parts sow."""
         return self.predictor("none").internals(self.variables, self.inputs.example(scene))
 
     def batch(self, scenes: Iterable[SceneInput], seed: int = 0) -> Batch:
@@ -201,28 +206,29 @@ class Run:
             key: For dropout and PUM's samples.
 
         Returns:
-            The total, and then a pair: its named terms, and the updated "averages".
+            The total, and then a pair: its named terms, and the updated collections of state.
         """
-        if self.config.task == "sgdet" or self.config.model.head == "frequency":
+        if self.config.task == "sgdet" or not self.parts.learns:
             raise SggError(f"{self.path}: only a learned PredCls or SGCls model has `loss`")
-        counts = self._training_counts(needed=self.config.loss.balance > 0)
-        return supervised_loss(self.config.loss, counts, self.model, variables, batch, key)
+        self._training_counts(needed=self.config.loss.balance > 0)
+        with located(self.path):
+            pair_loss = self.parts.built("loss", self.model.data)
+        return supervised_loss(self.config.loss, pair_loss, self.model, variables, batch, key)
 
     def save(self, workdir: str | Path, variables: Variables | None = None) -> Path:
         """Writes a new run with these `variables`, or its own, and returns its path."""
         folder, variables = vacant_folder(workdir), {**self.variables, **(variables or {})}
-        shapes = variable_shapes(self.model, self.features)
+        shapes = variable_shapes(self.model)
         variables = {name: jax.device_get(variables[name]) for name in shapes}
         if jax.tree.map(np.shape, variables) != jax.tree.map(np.shape, shapes):
             raise SggError("the variables must have the names and shapes of `run.variables`")
-        record = RunRecord.new(self.config, self.features, SAVED, {}, fusion_probe(self.model))
-        with writing_run(folder, record, self.vocabulary, self.statistics, variables):
+        with located(self.path):
+            code = Code.of(self.parts, self.model)
+        record = RunRecord.new(self.config, self.features, SAVED, {}, code.probes)
+        with writing_run(folder, record, self.vocabulary, self.statistics, variables, code):
             folder.save_scene_hashes(self.training_scenes.inherited())
             if self.features.weights:
                 folder.save_extractor((self.path / RUN_FILE).read_bytes())
-            if record.fusion_probe:
-                source = plugins.source_of(self.model.settings.fusion)
-                keep_code(self.config.model.fusion, source, folder.fusion_copy)
         return folder.path
 
     def evaluate(
@@ -318,9 +324,15 @@ class Run:
     def predictor(self, effect: str | Effect | None) -> Predictor:
         effect = self._effect(effect)
         if effect not in self._predictors:
-            check_effect(self.config, effect)
-            self._predictors[effect] = Predictor(self.model, self.features, effect, Devices())
+            self.parts.check_effect(effect)
+            if effect.kind == "nie" and self._takes_labels_as_given():
+                _log.warning("NIE is zero when labels are given, so every predicate ties")
+            self._predictors[effect] = Predictor(self.model, effect, Devices())
         return self._predictors[effect]
+
+    def _takes_labels_as_given(self) -> bool:
+        outputs = jax.eval_shape(self.model.apply, self.variables, blank_batch(self.model.data))
+        return outputs.object_logits is None
 
     def _zero_shot(self, classes: Vocabulary, listed: str | Path | None) -> ZeroShot | None:
         if listed is None and not len(self.statistics.seen_triples):

@@ -7,9 +7,10 @@ from pathlib import Path
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.models.building import Variables
+from sgg_jax.models.interface import Variables
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.claiming import claimed
+from sgg_jax.runs.code import Code
 from sgg_jax.runs.folder import RunFolder, RunRecord
 from sgg_jax.runs.progress import Progress
 
@@ -28,11 +29,13 @@ def writing_run(
     vocabulary: Vocabulary,
     statistics: Statistics,
     variables: Variables,
+    code: Code,
 ) -> Iterator[None]:
     """The block adds any other files. The weights come last, and make the run whole."""
-    with claimed(folder, record, vocabulary):
+    with claimed(folder, record, vocabulary, code):
         folder.save_record(record, vocabulary)
         folder.save_classes(vocabulary, statistics)
+        code.keep(folder.path)
         yield
         with Checkpoints(folder.checkpoints) as checkpoints:
             checkpoints.save(Progress(), variables=variables)

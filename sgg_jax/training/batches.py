@@ -1,15 +1,14 @@
 """The training batches. Each is a function of the seed and its step, so a run resumes exactly."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from sgg_jax._internal.devices import Devices
 from sgg_jax.config.schema import Settings
 from sgg_jax.data.batch import Batch, Item, pack
-from sgg_jax.data.packing import EMPTY, Shape, plan_batches
+from sgg_jax.data.packing import EMPTY, Plan, Shape, plan_batches
 from sgg_jax.data.pairs import (
     Pairs,
     annotated_pairs,
@@ -21,38 +20,67 @@ from sgg_jax.data.pairs import (
 from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Scene, ordered_pairs, union_count, union_rows
 from sgg_jax.data.store.reading import Split
-from sgg_jax.errors import located
+from sgg_jax.errors import SggError, located
 
 _GROUP_SIZE = 8  # the paper's images a device
-_Step = tuple[int, np.ndarray, Shape]
+Sampler = Callable[[Sequence[Scene], np.random.Generator], Sequence[int]]
+_Step = tuple[int, np.ndarray, np.ndarray, Shape]  # with the epoch's scenes, and the slots
 _Drawn = tuple[int, Scene, Pairs, np.ndarray | None]
 
 
 class TrainingBatches:
-    """Visits every scene that has a relation once an epoch."""
+    """Each epoch, the sampler draws from the scenes that have a relation."""
 
     def __init__(
-        self, split: Split, settings: Settings, devices: Devices, rewarded: bool = False
+        self,
+        split: Split,
+        settings: Settings,
+        sampler: Sampler,
+        devices: Devices,
+        rewarded: bool = False,
     ) -> None:
         """With `rewarded`, batches carry what is needed to measure their recall."""
         self._with_shares = rewarded or settings.loss.predicates != "drawn"
         self._split, self._settings, self._devices = split, settings, devices
-        self._scenes = np.flatnonzero(split.relation_counts)
-        max_pairs: Any = settings.sampling.max_pairs
+        self._indices = np.flatnonzero(split.relation_counts)
+        self._sampler, self._scenes = sampler, [split.scene(i) for i in self._indices.tolist()]
+        self._max_pairs = np.full(len(split), settings.sampling.max_pairs)
         if split.detections:
-            labels = (assigned_labels(split.scene(i), split.seen(i)) for i in self._scenes.tolist())
-            matched = np.array([np.count_nonzero(row) for row in labels])
-            max_pairs = np.minimum(union_count(matched, directed=True), max_pairs)
-            stored = split.union_counts[self._scenes] * (1 if split.spec.directed else 2)
-            max_pairs = np.minimum(stored, max_pairs)
-        groups, remainder = divmod(settings.batch_size, _GROUP_SIZE)
-        self.plan = plan_batches(
-            split.object_counts[self._scenes],
-            batch_size=settings.batch_size,
-            devices=len(devices),
+            labels = (
+                assigned_labels(split.scene(i), split.seen(i)) for i in self._indices.tolist()
+            )
+            matched = union_count(
+                np.array([np.count_nonzero(row) for row in labels]), directed=True
+            )
+            stored = split.union_counts[self._indices] * (1 if split.spec.directed else 2)
+            self._max_pairs[self._indices] = np.minimum(matched, stored).clip(
+                max=self._max_pairs[0]
+            )
+        self._first = self._epoch(0)
+        self.plan = self._planned(self._first)
+
+    def _epoch(self, number: int) -> np.ndarray:
+        """Returns the split's scenes that an epoch visits, in order of their index."""
+        random = np.random.default_rng([self._settings.seed, 2, number])
+        drawn, count = np.asarray(self._sampler(self._scenes, random)), len(self._scenes)
+        is_list = drawn.ndim == 1 and drawn.size and drawn.dtype.kind in "iu"
+        if not (is_list and drawn.min() >= 0 and drawn.max() < count):
+            raise SggError(
+                f"the sampler must return one or more indices of scenes, from 0 to {count - 1}, "
+                f"but gave {np.array2string(drawn, threshold=6)}"
+            )
+        return self._indices[np.sort(drawn)]
+
+    def _planned(self, scenes: np.ndarray, shapes: Sequence[Shape] = ()) -> Plan:
+        groups, remainder = divmod(self._settings.batch_size, _GROUP_SIZE)
+        return plan_batches(
+            self._split.object_counts[scenes],
+            batch_size=self._settings.batch_size,
+            devices=len(self._devices),
             groups=1 if remainder else groups,
-            directed=split.spec.directed,
-            max_pairs=max_pairs,
+            directed=self._split.spec.directed,
+            max_pairs=self._max_pairs[scenes],
+            compiled=shapes,
         )
 
     def after(self, steps_done: int) -> Generator[Batch, None, None]:
@@ -60,26 +88,32 @@ class TrainingBatches:
 
     def check_finite(self, steps_done: int) -> None:
         """Of the features in the batch that follows that many steps."""
-        _, slots, _ = next(self._steps(steps_done))
+        _, scenes, slots, _ = next(self._steps(steps_done))
         with located(f"{self._settings.data}, {self._split.name} split"):
-            for index in self._scenes[slots[slots != EMPTY]].tolist():
+            for index in scenes[slots[slots != EMPTY]].tolist():
                 self._split[index].check_finite()
 
-    def _steps(self, step: int) -> Iterator[_Step]:
-        while step < self._settings.steps:
-            epoch, first = divmod(step, len(self.plan.slots))
-            plan = self.plan.shuffled(np.random.default_rng([self._settings.seed, 0, epoch]))
-            for slots, shape in zip(plan.slots[first:], plan.shapes[first:], strict=True):
-                yield step, slots, shape
-                step += 1
+    def _steps(self, first: int) -> Iterator[_Step]:
+        start, epoch, settings = 0, 0, self._settings
+        while start < settings.steps:
+            scenes = self._epoch(epoch)
+            steps = range(start, start - (-len(scenes) // settings.batch_size))
+            if first < steps.stop:
+                same = np.array_equal(scenes, self._first)
+                plan = self.plan if same else self._planned(scenes, self.plan.shapes)
+                plan = plan.shuffled(np.random.default_rng([settings.seed, 0, epoch]))
+                for step, slots, shape in zip(steps, plan.slots, plan.shapes, strict=True):
+                    if step >= first:
+                        yield step, scenes, slots, shape
+            start, epoch = steps.stop, epoch + 1
 
     def _load(self, job: _Step) -> Batch:
-        step, slots, shape = job
+        step, scenes, slots, shape = job
         random = np.random.default_rng([self._settings.seed, 1, step])
         # All processes draw for every scene, in sorted order, so that the draws do not depend on
         # which device has which scene. Each then reads the features of its own.
         drawn = {
-            slot: self._draw(int(self._scenes[slot]), random)
+            slot: self._draw(int(scenes[slot]), random)
             for slot in np.sort(slots[slots != EMPTY]).tolist()
         }
         own = self._devices.own(slots).tolist()

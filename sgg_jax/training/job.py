@@ -2,17 +2,21 @@
 
 from typing import NamedTuple
 
-import flax.linen as nn
-
 from sgg_jax._internal.devices import Devices
 from sgg_jax.config.schema import Settings
 from sgg_jax.data.store.reading import Split, Store
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.model import RelationModel
 
 
 class Job(NamedTuple):
-    settings: Settings
-    model: nn.Module
+    parts: Parts
+    model: RelationModel
     store: Store
     training: Split
     validation: Split | None
     devices: Devices
+
+    @property
+    def settings(self) -> Settings:
+        return self.parts.settings

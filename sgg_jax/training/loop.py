@@ -9,10 +9,9 @@ from functools import cached_property, partial
 import jax
 import numpy as np
 
-from sgg_jax.models.building import (
-    Variables,
-    variable_shapes,
-)
+from sgg_jax.config.plugins import naming_users_lines
+from sgg_jax.models.interface import Variables
+from sgg_jax.models.variables import variable_shapes
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.progress import Plateau, Progress
@@ -44,7 +43,7 @@ class Trainer:
     def run(self, first_variables: Callable[[], Variables]) -> None:
         """Trains from the newest checkpoint, or else from `first_variables()`."""
         latest = self._checkpoints.latest_step()
-        if self._settings.model.head == "frequency":
+        if not self._job.parts.learns:
             if latest is None:
                 variables = first_variables()
                 if self._settings.adjustment.is_chosen():
@@ -83,7 +82,7 @@ class Trainer:
         return initial_state(variables, self._settings)
 
     def _restored(self, step: int) -> TrainState:
-        shapes = variable_shapes(self._job.model, self._job.store.spec)
+        shapes = variable_shapes(self._job.model)
         like = jax.eval_shape(lambda variables: initial_state(variables, self._settings), shapes)
         variables = self._checkpoints.tree(step, "variables", like.variables)
         moments = self._checkpoints.tree(step, "optimizer", like.optimizer)
@@ -97,11 +96,14 @@ class Trainer:
     def _loop(self, state: TrainState) -> None:
         (settings, steps_done), progress = self._progress.stage(self._settings), self._progress
         rewarded = progress.reinforced_from is not None
-        objective = supervised(settings, self._job.training)
+        parts, model, _, training, *_ = self._job
+        objective = supervised(parts, model, training)
         if rewarded:
-            objective = partial(reinforcement.objective, rollouts=settings.reinforcement.rollouts)
-        step = build_step(self._job.model, settings, self._devices, objective)
-        batches = TrainingBatches(self._job.training, settings, self._devices, rewarded)
+            rollouts = settings.reinforcement.rollouts
+            objective = partial(reinforcement.objective, model, rollouts=rollouts)
+        step = build_step(model, settings, self._devices, objective)
+        sampler = parts.built("sampler", model.data)
+        batches = TrainingBatches(training, settings, sampler, self._devices, rewarded)
         state, before = self._devices.replicate(state), progress.step - steps_done
         last, silent = before + settings.steps, self._devices.process > 0
 
@@ -109,6 +111,7 @@ class Trainer:
             batches.check_finite(step - before - 1)
 
         with (
+            naming_users_lines(),
             Monitor(self._folder.tensorboard, progress.step, last, check_inputs, silent) as monitor,
             closing(batches.after(steps_done)) as upcoming,
         ):

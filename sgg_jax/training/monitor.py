@@ -11,7 +11,7 @@ import jax
 from tqdm import tqdm
 
 from sgg_jax.errors import SggError
-from sgg_jax.models.loss import Scalars
+from sgg_jax.losses.supervised import Scalars
 from sgg_jax.runs.curves import CurveWriter
 
 _LOG_EVERY = 50

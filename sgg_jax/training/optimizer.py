@@ -2,24 +2,21 @@
 
 from typing import Any
 
-import jax
 import optax
 
 from sgg_jax.config.schema import OptimizerSettings, Settings
 
 
-def build_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
-    """Gives the direction of descent; the step multiplies it by the learning rate."""
+def build_optimizer(settings: OptimizerSettings, decays: Any) -> optax.GradientTransformation:
+    """Returns a transformation to the direction of descent, without the learning rate.
+
+    `decays` is a mask of the parameters that weight decay applies to.
+    """
     clip = optax.clip_by_global_norm(settings.clip_norm)
-    decay = optax.add_decayed_weights(settings.weight_decay, mask=_decayed)
+    decay = optax.add_decayed_weights(settings.weight_decay, mask=decays)
     if settings.name == "sgd":
         return optax.chain(clip, decay, optax.trace(settings.momentum))
     return optax.chain(clip, optax.scale_by_adam(b1=settings.momentum, eps=settings.epsilon), decay)
-
-
-def _decayed(params: Any) -> Any:
-    """As in the reference, biases do not decay, and the frequency table is a bias."""
-    return jax.tree.map_with_path(lambda path, _: path[-1].key != "bias", params)
 
 
 def rate_schedule(settings: Settings) -> optax.Schedule:

@@ -8,12 +8,9 @@ from jaxtyping import Array, Float
 
 from sgg_jax._internal import devices
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.building import Variables
-from sgg_jax.models.encoders.vctree import EXPLORE, SCORER
-from sgg_jax.models.interface import Outputs
+from sgg_jax.losses.supervised import Loss
+from sgg_jax.models.interface import EXPLORE, Outputs, Variables
 from sgg_jax.models.labelling import final_objects
-from sgg_jax.models.layers import AVERAGES
-from sgg_jax.models.loss import Scalars
 from sgg_jax.models.rows import sum_by
 
 REWARD_DEPTH = 100
@@ -44,21 +41,22 @@ def recall(
     return sum_by(gained[order] * listed, image, images)
 
 
-def objective(
-    model: Any, variables: Variables, batch: Batch, key: Array, *, rollouts: int
-) -> tuple[Float[Array, ""], tuple[Scalars, Variables]]:
-    """The mean of (R_greedy − R_sampled) ln p(the sampled edge), over images and rollouts."""
-    frozen = jax.lax.stop_gradient(variables)
-    encoder = {**frozen["params"]["encoder"], SCORER: variables["params"]["encoder"][SCORER]}
-    learning = {**frozen, "params": {**frozen["params"], "encoder": encoder}}
+def objective(model: Any, variables: Variables, batch: Batch, key: Array, *, rollouts: int) -> Loss:
+    """The mean of (R_greedy − R_sampled) ln p(the sampled edge), over images and rollouts.
+
+    Only the layers that give that probability get a gradient.
+    """
+
+    def reward(outputs: Outputs) -> Array:
+        return recall(jax.lax.stop_gradient(outputs), batch, model.data.given_labels)
 
     def rollout(key: Array) -> tuple[Array, Array]:
-        outputs, sown = model.apply(learning, batch, rngs={EXPLORE: key}, mutable=EXPLORE)
+        outputs, sown = model.apply(variables, batch, rngs={EXPLORE: key}, mutable=EXPLORE)
         [log_probability] = jax.tree.leaves(sown)
-        return recall(outputs, batch, model.given_labels), log_probability
+        return reward(outputs), log_probability
 
-    greedy = recall(model.apply(frozen, batch), batch, model.given_labels)
+    greedy = reward(model.apply(jax.lax.stop_gradient(variables), batch))
     sampled, log_probabilities = jax.vmap(rollout)(jax.random.split(key, rollouts))
     losses = ((greedy - sampled) * log_probabilities).mean(axis=0)
     share = devices.share_of_mean(losses, batch.object_count > 0)
-    return share, ({"reinforcement": share}, {AVERAGES: variables[AVERAGES]})
+    return share, ({"reinforcement": share}, {})

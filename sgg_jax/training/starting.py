@@ -1,5 +1,6 @@
 """Checks a config and its data, prepares the run folder and the first weights, and trains."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -11,30 +12,21 @@ from ml_collections import ConfigDict
 
 from sgg_jax._internal.devices import Devices
 from sgg_jax._internal.signals import deferred_signals
-from sgg_jax.config import plugins
 from sgg_jax.config.loading import settings_from
-from sgg_jax.config.schema import Settings
+from sgg_jax.config.schema import Settings, replaced
 from sgg_jax.data.overlap import Hashes, check_unseen, scene_hashes
 from sgg_jax.data.statistics import check_table_size, count_statistics, sparse_table_rows
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.errors import SggError, explaining_memory, located
 from sgg_jax.formats.named import lasting_name
-from sgg_jax.models.building import (
-    Variables,
-    build_model,
-    fusion_probe,
-    initial_variables,
-    with_label_embeddings,
-    with_word_vectors,
-)
-from sgg_jax.models.compatibility import check_features, check_settings
-from sgg_jax.models.fusions import is_users_own
-from sgg_jax.models.weights import WordVectors
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.interface import DataInfo, Variables
+from sgg_jax.models.variables import initial_variables
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.checksums import set_aside_damaged
 from sgg_jax.runs.claiming import claimed, continuing
-from sgg_jax.runs.code import keep_code
+from sgg_jax.runs.code import Code
 from sgg_jax.runs.folder import RunFolder, RunRecord
 from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.run import Run
@@ -42,6 +34,7 @@ from sgg_jax.training.job import Job
 from sgg_jax.training.loop import Trainer
 from sgg_jax.training.transfer import EarlierRun
 
+_log = logging.getLogger(__name__)
 _LESS_MEMORY = (
     "Saved steps are kept, and resume with more memory or devices. For a new run, lower "
     "batch_size, sampling.max_pairs or the model's widths"
@@ -57,7 +50,6 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         devices: All local devices, unless given.
     """
     settings, devices = settings_from(config), devices or Devices()
-    check_settings(settings)
     folder = RunFolder(Path(workdir).expanduser())
     with open_store(settings.data, settings.task == "sgdet") as store:
         splits = {name: store[name] for name in ("train", *{"val"}.intersection(store.splits))}
@@ -67,29 +59,27 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         hashes = _training_hashes(splits["train"], settings, folder, earlier)
         with located(store.name):
             _check_data(settings, splits["train"], _validation(splits), hashes)
-        settings, word_vectors = with_word_vectors(
-            _completed(settings, store, splits["train"]), store.vocabulary
-        )
-        source = plugins.source_of(settings.model.fusion)
-        model = build_model(settings, store.vocabulary)
+        settings, first_format = continuing(folder, _completed(settings, store, splits["train"]))
+        data = data_info(settings, splits["train"])
+        parts = Parts(_with_vector_width(settings, data))
+        job = Job(parts, parts.model(data), store, splits["train"], _validation(splits), devices)
+        code = Code.of(parts, job.model)
+        for kind, reference in code.references.items():
+            _log.info("the %s is %s%s", kind, reference, parts.described_options(kind))
         summaries = {name: split.summary() for name, split in splits.items()}
-        about = store.spec, store.fingerprint, summaries, fusion_probe(model)
-        record = continuing(folder, RunRecord.new(settings, *about))
-        if record.config != settings:
-            model = build_model(record.config, store.vocabulary)
-        job = Job(record.config, model, store, splits["train"], _validation(splits), devices)
+        record = RunRecord.new(job.settings, store.spec, store.fingerprint, summaries, code.probes)
+        record = msgspec.structs.replace(record, first_format=first_format)
         with (
-            nullcontext() if devices.process else claimed(folder, record, store.vocabulary),
+            nullcontext() if devices.process else claimed(folder, record, store.vocabulary, code),
             explaining_memory(_LESS_MEMORY),
         ):
             if not devices.process:
                 set_aside_damaged(folder.checkpoints)
                 folder.save_scene_hashes(hashes)
                 folder.save_record(record, store.vocabulary)
-                if is_users_own(settings.model):
-                    keep_code(settings.model.fusion, source, folder.fusion_copy)
+                code.keep(folder.path)
             devices.wait_for_all()
-            first = partial(_first_variables, job, folder, word_vectors, earlier)
+            first = partial(_first_variables, job, folder, earlier)
             with deferred_signals() as signals, Checkpoints(folder.checkpoints) as checkpoints:
                 Trainer(job, folder, checkpoints, signals).run(first)
             devices.wait_for_all()
@@ -101,9 +91,29 @@ def _completed(settings: Settings, store: Store, training: Split) -> Settings:
     paths = {key: getattr(settings, key) for key in ("photos", "init_from")}
     lasting = {key: path and lasting_name(path) for key, path in paths.items()}
     rows = sparse_table_rows(training.scenes(), store.vocabulary)
-    model = msgspec.structs.replace(settings.model, related_pairs=rows)
-    settings = msgspec.structs.replace(settings, data=store.name, model=model, **lasting)
-    return with_label_embeddings(settings, store.spec)
+    return replaced(settings, {"data": store.name, "model.related_pairs": rows, **lasting})
+
+
+def data_info(settings: Settings, training: Split) -> DataInfo:
+    overlapping, vocabulary = settings.model.count_pairs == "overlapping", training.vocabulary
+    return DataInfo.of(
+        settings,
+        vocabulary,
+        training.spec,
+        lambda: count_statistics(training.scenes(), vocabulary, overlapping),
+    )
+
+
+def _with_vector_width(settings: Settings, data: DataInfo) -> Settings:
+    """Sets the embeddings' width to that of any word vectors."""
+    if data.object_vectors is None:
+        return settings
+    width, given = data.object_vectors.shape[1], settings.model.options.get("embed_dim")
+    if given not in (None, width):
+        raise SggError(
+            f"{data.word_vectors}: its vectors have {width} numbers, but model.embed_dim is {given}"
+        )
+    return replaced(settings, {"model.embed_dim": width})
 
 
 def _training_hashes(
@@ -126,7 +136,13 @@ def _validation(splits: Mapping[str, Split]) -> Split | None:
 def _check_data(
     settings: Settings, training: Split, validation: Split | None, trained: Hashes
 ) -> None:
-    check_features(settings, training.spec)
+    spec, task = training.spec, settings.task
+    # Our own extractors' detections always have logits.
+    lacking = not spec.detector_logits and (
+        task == "sgcls" or (task == "sgdet" and spec.is_users_own)
+    )
+    if lacking and not Parts(settings).learns:
+        raise SggError(f"FREQ in {task} needs a detector's labels, and {spec} have none")
     check_table_size(training.vocabulary)
     if not training.relation_counts.any():
         raise SggError("the train split has no relation to learn from")
@@ -141,19 +157,15 @@ def _check_data(
             check_unseen(validation.scenes(), validation.vocabulary, trained, where)
 
 
-def _first_variables(
-    job: Job, folder: RunFolder, word_vectors: WordVectors | None, earlier: EarlierRun | None
-) -> Variables:
+def _first_variables(job: Job, folder: RunFolder, earlier: EarlierRun | None) -> Variables:
     """Returns a new run's weights, and saves the statistics that they start from."""
-    settings, spec, vocabulary = job.settings, job.store.spec, job.store.vocabulary
-    overlapping = settings.model.count_pairs == "overlapping"
-    statistics = count_statistics(job.training.scenes(), vocabulary, overlapping)
-    variables = initial_variables(job.model, spec, statistics, settings.seed, word_vectors)
+    statistics, vocabulary = job.model.data.statistics, job.store.vocabulary
+    variables = initial_variables(job.model, job.settings.seed)
     if earlier:
-        variables = earlier.carry_over(variables, settings, spec, vocabulary)
+        variables = earlier.carry_over(variables, job.parts, job.model)
         statistics = earlier.with_seen_triples(statistics, vocabulary)
     if not job.devices.process:
         folder.save_classes(vocabulary, statistics)
-        if spec.weights:
+        if job.store.spec.weights:
             folder.save_extractor(job.store.extractor_weights())
     return variables

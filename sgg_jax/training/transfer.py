@@ -9,13 +9,14 @@ import numpy as np
 from flax import traverse_util
 from jaxtyping import Int
 
-from sgg_jax.config.schema import Settings
-from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.translation import Renumbering
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
-from sgg_jax.models.building import Variables, build_model, counted_weights, variable_shapes
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.interface import DataInfo, Variables
+from sgg_jax.models.model import RelationModel
+from sgg_jax.models.variables import declarations, variable_shapes
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.held_out import TrainingScenes
@@ -51,9 +52,7 @@ class EarlierRun:
         both = np.vstack([statistics.seen_triples, seen[seen.all(axis=1)]])
         return replace(statistics, seen_triples=np.unique(both, axis=0))
 
-    def carry_over(
-        self, fresh: Variables, settings: Settings, spec: FeatureSpec, vocabulary: Vocabulary
-    ) -> Variables:
+    def carry_over(self, fresh: Variables, parts: Parts, model: RelationModel) -> Variables:
         """Returns `fresh` with this run's weights wherever they fit, and logs which do not.
 
         Tables that start from counts, and running averages, stay those of the new data.
@@ -61,8 +60,12 @@ class EarlierRun:
         with Checkpoints(self._folder.checkpoints, read_only=True) as checkpoints:
             old = traverse_util.flatten_dict(checkpoints.tree(self._step, "variables")["params"])
         new = traverse_util.flatten_dict(fresh["params"])
-        axes = _class_axes(settings, spec, vocabulary)
-        counted = counted_weights(build_model(settings, vocabulary), spec)
+        spec, vocabulary, axes = (
+            model.data.features,
+            model.data.vocabulary,
+            _class_axes(parts, model.data),
+        )
+        counted = {path[1:] for path, one in declarations(model).items() if one.counted}
         names, carried, unfit = Renumbering(vocabulary, self._vocabulary), 0, []
         for path in sorted(new.keys() - counted):
             rows = [self._old_rows(axis, names) for axis in axes[path]]
@@ -108,15 +111,15 @@ class EarlierRun:
             _log.warning("init_from: these are missing there, or of another shape: %s", shown)
 
 
-def _class_axes(
-    settings: Settings, spec: FeatureSpec, vocabulary: Vocabulary
-) -> dict[tuple[str, ...], list[_Axis]]:
+def _class_axes(parts: Parts, data: DataInfo) -> dict[tuple[str, ...], list[_Axis]]:
     """Finds each weight's rows for classes, by how its shape grows with one more of each kind."""
 
     def shapes(objects: int, predicates: int) -> dict[tuple[str, ...], np.ndarray]:
-        sizes = len(vocabulary.objects) + objects, len(vocabulary.predicates) + predicates
+        sizes = data.classes - 1 + objects, data.predicates - 1 + predicates
         numbered = Vocabulary(*(tuple(map(str, range(size))) for size in sizes))
-        params = variable_shapes(build_model(settings, numbered), spec)["params"]
+        params = variable_shapes(parts.model(replace(data, vocabulary=numbered, count=None)))[
+            "params"
+        ]
         leaves = traverse_util.flatten_dict(params)
         return {path: np.array(leaf.shape, int) for path, leaf in leaves.items()}
 

@@ -9,7 +9,7 @@ from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.splits import Evaluator, Request
 from sgg_jax.features.union_features import with_every_union
-from sgg_jax.models.building import Variables
+from sgg_jax.models.interface import Variables
 from sgg_jax.runs.progress import Progress
 from sgg_jax.training.job import Job
 
@@ -18,13 +18,14 @@ _log = logging.getLogger(__name__)
 
 class Validator:
     def __init__(self, job: Job) -> None:
-        settings, model, store, training, split, devices = job
+        parts, model, store, training, split, devices = job
+        settings = parts.settings
         assert split is not None
         self._settings, self._split = settings, split
         self._effect = Effect.of(settings, settings.validation.effect)
         about = settings.task, store.vocabulary, training.predicate_counts(), devices
         self._evaluators = {
-            effect: Evaluator(Predictor(model, store.spec, effect, devices.local()), *about)
+            effect: Evaluator(Predictor(model, effect, devices.local()), *about)
             for effect in {self._effect, Effect.of(settings)}
         }
         self._examples = with_every_union(store, split, settings.photos, devices.local(), keep=True)

@@ -1,6 +1,7 @@
 """Every model against the PyTorch reference, through the product's own importer."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import Pairs
 from sgg_jax.data.scenes import Example, Features, Scene, pair_rows
 from sgg_jax.errors import SggError
-from sgg_jax.models.importing.predictor import import_predictor
+from sgg_jax.interop.predictor import import_predictor
 from sgg_jax.models.labelling import final_objects
 
 MODELS = GOLDEN / "models" if (GOLDEN / "models").is_dir() else GOLDEN
@@ -31,6 +32,7 @@ FILES = {
     "motifs": {},
     "transformer": {"heads": 2},
     "vctree": {},
+    "penet": {},
 }
 LOSSES = {
     "predicate": "predicate",
@@ -39,17 +41,27 @@ LOSSES = {
     "auxiliary_ctx": "auxiliary_context",
     "auxiliary_vis": "auxiliary_visual",
     "auxiliary_frq": "auxiliary_frequency",
+    "l21_loss": "prototype_angle",
+    "dist_loss2": "prototype_distance",
+    "loss_dis": "pair_distance",
 }
+
+
+def folder_of(name):
+    """PE-Net has inputs of its own, because one of its losses needs over ten predicates."""
+    return GOLDEN / "penet" if name == "penet" else MODELS
 
 
 @functools.cache
 def golden(name):
-    return load_file(MODELS / f"{name}.safetensors")
+    if not folder_of(name).is_dir():
+        pytest.skip("this set of reference outputs does not have the model")
+    return load_file(folder_of(name) / f"{name}.safetensors")
 
 
 @functools.cache
-def items(task):
-    inputs = load_file(MODELS / "inputs.safetensors")
+def items(name, task):
+    inputs = load_file(folder_of(name) / "inputs.safetensors")
     found = []
     for index in sorted({int(key.split(".")[0]) for key in inputs}):
         image = under(inputs, f"{index}.")
@@ -68,12 +80,16 @@ def packed(imported, items):
     objects = sum(len(item.example.scene.boxes) for item in items)
     pairs = sum(len(item.pairs.boxes) for item in items)
     shape = Shape(len(items) + 1, objects + 3, pairs + 5, pairs + 2)
-    return pack([items], shape, imported.spec, imported.model.classes)
+    return pack([items], shape, imported.spec, imported.model.data.classes)
 
 
 def load(name, task):
-    imported = import_predictor(under(golden(name), "state."), task=task, dropout=0, **FILES[name])
-    return imported, packed(imported, items(task))
+    drops = name in ("transformer", "penet") or (
+        task != "predcls" and re.search("motifs|vctree", name)
+    )
+    settings = FILES[name] | ({"dropout": 0} if drops else {})
+    imported = import_predictor(under(golden(name), "state."), task=task, **settings)
+    return imported, packed(imported, items(name, task))
 
 
 def on_one_device(function, variables, batch):
@@ -82,7 +98,9 @@ def on_one_device(function, variables, batch):
 
 
 def test_no_file_is_left_out():
-    assert {path.stem for path in MODELS.glob("*.safetensors")} == {*FILES, "inputs", "kern"}
+    assert {path.stem for path in MODELS.glob("*.safetensors")} == {*FILES, "inputs", "kern"} - {
+        "penet"
+    }
 
 
 @pytest.mark.parametrize("task", ["predcls", "sgcls", "sgdet"])
@@ -99,7 +117,7 @@ def test_logits_under_every_effect_and_final_objects(name, task):
 
     logits, final = on_one_device(run, imported.variables, batch)
     objects = pairs = slice(0, 0)
-    for index, (scene, _), chosen, _ in items(task):
+    for index, (scene, _), chosen, _ in items(name, task):
         objects = slice(objects.stop, objects.stop + len(scene.boxes))
         pairs = slice(pairs.stop, pairs.stop + len(chosen.boxes))
         expected = under(golden(name), f"{task}.{index}.")
@@ -128,14 +146,15 @@ def test_losses_and_gradient(name, task):
     imported, batch = load(name, task)
 
     def run(variables, batch):
-        def loss(features):
-            changed = batch._replace(roi_features=features)
-            return total_loss(imported.model, variables, changed, jax.random.key(0))
+        def loss(features, params):
+            changed = {**variables, "params": params}, batch._replace(roi_features=features)
+            return total_loss(imported.model, *changed, jax.random.key(0))
 
-        gradient, (shares, _) = jax.grad(loss, has_aux=True)(batch.roi_features)
-        return gradient, total(shares)
+        inputs = batch.roi_features, variables["params"]
+        (of_features, of_params), (shares, _) = jax.grad(loss, (0, 1), has_aux=True)(*inputs)
+        return of_features, of_params["classifier"], total(shares)
 
-    gradient, losses = on_one_device(run, imported.variables, batch)
+    gradient, of_classifier, losses = on_one_device(run, imported.variables, batch)
     expected = under(golden(name), f"{task}.train.loss.")
     if task == "predcls" and "vtranse" not in name:
         assert expected.pop("object") == 0
@@ -149,6 +168,10 @@ def test_losses_and_gradient(name, task):
     scale = min(np.abs(wanted).max(), 1)
     assert_matches(real / scale, wanted / scale)
     assert not padding.any()
+    if name == "penet":
+        wanted = golden(name)[f"{task}.train.grad_rel_embed"]
+        scale = min(np.abs(wanted).max(), 1)
+        assert_matches(of_classifier["predicate_embedding"] / scale, wanted / scale)
 
 
 @pytest.mark.parametrize("task", ["predcls", "sgcls"])

@@ -6,60 +6,60 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.encoders.inputs import Parts, embedding_table
-from sgg_jax.models.interface import Part
+from sgg_jax.models.encoders.inputs import EmbeddingEncoder, Pieces
 from sgg_jax.models.labelling import Logits, best_label
 from sgg_jax.models.layers import Dense, dropout_mask
 from sgg_jax.models.recurrence import Route, add_recurrent, highway_cell, read, recur, write
-from sgg_jax.models.rows import object_keys, scene_keys
+from sgg_jax.models.rows import object_keys, scene_keys, shared_key
 from sgg_jax.models.weights import forget_bias, orthogonal_gates, uniform, weight
 
-_DROPOUT = 0.2
 Labels = Int[Array, " objects"]
 
 
-class LabelDecoder(Part):
+class LabelDecoder(EmbeddingEncoder):
     """A highway LSTM that labels the objects in turn, each given its source's label."""
 
-    inputs: int  # the width of the parts that it reads
+    inputs: int = 0  # the width of the parts that it reads
     # Motifs passes on the true labels in training, and VCTree samples of its own.
-    in_tree: bool
+    in_tree: bool = False
+    dropout: float = 0.0
 
     def setup(self) -> None:
-        width, precision = self.settings.hidden_dim, self.settings.precision
+        width, precision = self.hidden_dim, self.precision
         # Row 0 starts a sequence, and label l is row l + 1.
-        self.embedding = embedding_table(self, "previous", extra_rows=1)
+        self.embedding = self.embedding_table("previous", extra_rows=1)
         fan_in = self.inputs + self.embedding.shape[1]
         initializer = orthogonal_gates(width, fan_in) if self.in_tree else uniform(fan_in**-0.5)
         bias = forget_bias(width, sources=int(self.in_tree))
         self.input = Dense(6 * width, precision, initializer, bias)
         self.previous = Dense(6 * width, precision, initializer, bias=None)
         initializer = orthogonal_gates(width, width) if self.in_tree else uniform(width**-0.5)
-        self.recurrent = weight(self, "recurrent", (width, 5 * width), initializer)
-        self.classifier = Dense(self.classes, precision)
+        self.recurrent = weight(
+            self, "recurrent", (width, 5 * width), initializer, precision=precision
+        )
+        self.classifier = Dense(self.data.classes, precision)
 
-    def __call__(self, parts: Parts, route: Route) -> Logits:
+    def __call__(self, parts: Pieces, route: Route) -> Logits:
         """The logits when each step is told its source's best guess."""
         return self._walk(self.input(*parts), route, jnp.ones(()))[0]
 
-    def teach(self, parts: Parts, route: Route, batch: Batch) -> tuple[Logits, Labels]:
+    def teach(self, parts: Pieces, route: Route, batch: Batch) -> tuple[Logits, Labels]:
         """The logits in training, and the labels that the later layers get."""
-        rate = _DROPOUT if self.settings.dropout is None else self.settings.dropout
-        keys = scene_keys(self.make_rng("dropout"), batch)
-        keep, inputs = dropout_mask(keys, self.settings.hidden_dim, rate), self.input(*parts)
+        keys = scene_keys(shared_key(self), batch)
+        keep, inputs = dropout_mask(keys, self.hidden_dim, self.dropout), self.input(*parts)
         # Labels that depend on the logits are found by a first walk, which needs no gradient.
         passed = batch.labels
         if self.in_tree:
-            keys = object_keys(self.make_rng("dropout"), batch)
-            noise = jax.vmap(lambda key: jax.random.gumbel(key, (self.classes,)))(keys)
+            keys = object_keys(shared_key(self), batch)
+            noise = jax.vmap(lambda key: jax.random.gumbel(key, (self.data.classes,)))(keys)
             passed = self._walk(inputs, route, keep, noise)[1]
         elif batch.boxes_per_class is not None:
             # A detection that matches nothing has no true label, and passes on its best guess.
-            true = (nn.one_hot(batch.labels, self.classes) > 0) & (batch.labels > 0)[:, None]
+            true = (nn.one_hot(batch.labels, self.data.classes) > 0) & (batch.labels > 0)[:, None]
             passed = self._walk(inputs, route, keep, jnp.where(true, jnp.inf, 0))[1]
 
         gates = inputs + self.previous(self.embedding[read(passed + 1, route.sources[:, 0])])
-        hidden = recur(highway_cell, self.settings.precision, gates, self.recurrent, route, keep)
+        hidden = recur(highway_cell, self.precision, gates, self.recurrent, route, keep)
         logits = self.classifier(hidden)
         return logits, best_label(logits) if self.in_tree else passed
 
@@ -71,8 +71,8 @@ class LabelDecoder(Part):
         nudge: Logits | None = None,
     ) -> tuple[Logits, Labels]:
         """Each step passes on the best label of its logits plus `nudge`."""
-        precision, objects = self.settings.precision, len(route.order)
-        states = jnp.zeros((objects, self.settings.hidden_dim))
+        precision, objects = self.precision, len(route.order)
+        states = jnp.zeros((objects, self.hidden_dim))
         classify = self.classifier.frozen(states)
         inputs, previous_gates, kernel = jax.lax.stop_gradient((
             jnp.broadcast_to(inputs, (objects, inputs.shape[1])),
@@ -90,7 +90,7 @@ class LabelDecoder(Part):
             made = hidden * keep, memory, logits, labels
             return tuple(write(old, rows, new) for old, new in zip(carry, made, strict=True))
 
-        logits, labels = jnp.zeros((objects, self.classes)), jnp.zeros_like(route.order)
+        logits, labels = jnp.zeros((objects, self.data.classes)), jnp.zeros_like(route.order)
         start: tuple[Array, ...] = states, states, logits, labels
         *_, logits, labels = route.walk(visit, start)
         return logits, labels

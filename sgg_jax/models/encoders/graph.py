@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from sgg_jax.config.schema import Effect
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.encoders.inputs import appearance, baseline
-from sgg_jax.models.interface import Encoded, Encoder, ObjectContext
+from sgg_jax.models.encoders.inputs import EmbeddingEncoder, baseline
+from sgg_jax.models.interface import Encoded
 from sgg_jax.models.labelling import best_label
 from sgg_jax.models.layers import Dense
 
@@ -17,30 +17,41 @@ Nodes = Float[Array, "objects hidden"]
 Edges = Float[Array, "pairs hidden"]
 
 
-class GraphEncoder(Encoder):
+class GraphEncoder(EmbeddingEncoder):
+    # As published, these encoders see no labels. Only a detector's features know the classes, so
+    # by default any other features come with label embeddings.
+    label_embeddings: bool | None = None
+
+    @property
+    def unused_settings(self) -> list[str]:
+        return ["embed_dim"] if self.label_embeddings is False else []
+
     @nn.nowrap
     def encode(
         self,
         network: Callable[[Nodes], tuple[Nodes, Edges]],
         batch: Batch,
         train: bool,
-        effect: Effect,
+        effect: Effect | None,
     ) -> Encoded:
         """The counterfactual runs the network on the average object and the real unions."""
-        width, precision = self.settings.hidden_dim, self.settings.precision
+        width, precision = self.hidden_dim, self.precision
         project = Dense(width, precision, "kaiming", name="input")
-        classify = Dense(self.classes, precision, "kaiming", name="object_logits")
+        classify = Dense(self.data.classes, precision, "kaiming", name="object_logits")
 
-        def labelled(nodes: Nodes) -> ObjectContext:
-            if self.given_labels:
-                return ObjectContext(nodes, batch.labels, None)
+        def labelled(nodes: Nodes) -> Encoded:
+            if self.data.given_labels:
+                return Encoded(nodes, batch.labels)
             logits = classify(nodes)
-            return ObjectContext(nodes, best_label(logits), logits)
+            return Encoded(nodes, best_label(logits), logits)
 
-        parts = appearance(self, batch)
+        embeds = self.label_embeddings
+        if embeds is None:
+            embeds = bool(self.data.word_vectors) or not self.data.features.detector_logits
+        parts = [batch.roi_features, *([self.embedded_labels(batch)] if embeds else [])]
         nodes, edges = network(project(*parts))
-        average = baseline(self, "object_input", parts, batch, train, effect)
+        average = baseline("object_input", parts, batch, train, effect)
         if average is None:
-            return Encoded(labelled(nodes), pair_states=edges)
+            return labelled(nodes)._replace(pair_states=edges)
         baseline_nodes, _ = network(jnp.broadcast_to(project(*average), nodes.shape))
-        return Encoded(labelled(nodes), labelled(baseline_nodes), edges)
+        return labelled(nodes)._replace(pair_states=edges, counterfactual=labelled(baseline_nodes))

@@ -4,11 +4,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sgg_jax.config.schema import Effect, ModelSettings
+from sgg_jax.config.schema import Effect, Positive
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.encoders.graph import Edges, GraphEncoder, Nodes
-from sgg_jax.models.encoders.inputs import appearance_settings
-from sgg_jax.models.interface import Encoded, PairFeatures, PairHead
+from sgg_jax.models.interface import Encoded, PairFeatures
 from sgg_jax.models.layers import Dense
 from sgg_jax.models.rows import sum_pairs
 from sgg_jax.models.weights import constant, uniform
@@ -37,27 +36,30 @@ class Gru(nn.Module):
         return candidate + nn.sigmoid(x_z + h_z) * (state - candidate)
 
 
-class ImpHead(PairHead):
-    classifier_initializer = "kaiming"
-    width_setting = "hidden_dim", 512
+class ImpHead(nn.Module):
+    hidden_dim: Positive = 512
 
-    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
+    published_width = 512
+
+    @property
+    def pair_width(self) -> int:
+        return self.hidden_dim
+
+    def __call__(self, encoded: Encoded, batch: Batch) -> PairFeatures:
         assert encoded.pair_states is not None
-        return PairFeatures(encoded.pair_states)
+        return PairFeatures(encoded.pair_states, initializer="kaiming")
 
 
 class Imp(GraphEncoder):
     """Objects and pairs each have a GRU, and exchange gated messages for a few rounds."""
 
+    rounds: Positive = 3
+
     own_head = ImpHead
 
-    @classmethod
-    def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
-        return {"rounds"} | appearance_settings(settings.label_embeddings)
-
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
-        width, precision = self.settings.hidden_dim, self.settings.precision
+    def __call__(self, batch: Batch, train: bool, effect: Effect | None) -> Encoded:
+        width, precision = self.hidden_dim, self.precision
         node_gru, edge_gru = (Gru(width, precision, name=name) for name in ("node_gru", "edge_gru"))
         # The four gates: subject to pair, object to pair, pair to subject and pair to object.
         initializer = uniform((3 / (2 * width)) ** 0.5)
@@ -70,7 +72,7 @@ class Imp(GraphEncoder):
 
         def network(inputs: Nodes) -> tuple[Nodes, Edges]:
             nodes, edges = node_gru(inputs, zero), first_edges
-            for _ in range(self.settings.rounds):
+            for _ in range(self.rounds):
                 of_nodes, is_subjects = node_gates(nodes), jnp.arange(4) % 2 == 0
                 of_ends = jnp.where(is_subjects, of_nodes[batch.subjects], of_nodes[batch.objects])
                 gates = jnp.split(nn.sigmoid(of_ends + edge_gates(edges)), 4, axis=1)

@@ -3,55 +3,55 @@
 from collections.abc import Sequence
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sgg_jax.config.schema import Effect
+from sgg_jax.config.schema import Effect, Positive
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.geometry import box_geometry
-from sgg_jax.models.interface import Part
-from sgg_jax.models.layers import GEOMETRY, BatchNorm, Dense, RunningAverage
-from sgg_jax.models.weights import label_embeddings, weight
+from sgg_jax.models.interface import DataInfo, Part
+from sgg_jax.models.layers import BatchNorm, Dense, RunningAverage
+from sgg_jax.models.weights import embeddings, weight
 from sgg_jax.ops.matmul import matmul
 
-Parts = Sequence[Float[Array, "#objects _"]]  # the pieces of a concatenated input
-EMBEDDING_SETTINGS = {"embed_dim", "word_vectors"}
+Pieces = Sequence[Float[Array, "#objects _"]]  # of a concatenated input
 
 
-def embedding_table(part: Part, name: str, extra_rows: int = 0) -> Float[Array, "rows embed_dim"]:
-    shape = part.classes + extra_rows, part.settings.embed_width()
-    return weight(part, f"{name}_embedding", shape, label_embeddings)
+def class_probabilities(data: DataInfo, batch: Batch) -> Float[Array, "objects classes"]:
+    """Returns the given labels as one-hot rows, or else the detector's probabilities."""
+    if data.given_labels:
+        return nn.one_hot(batch.labels, data.classes)
+    return nn.softmax(batch.detector_logits)
 
 
-def class_probabilities(part: Part, batch: Batch) -> Float[Array, "objects classes"]:
-    """What is known of each object's class before the encoder runs."""
-    if part.given_labels:
-        return nn.one_hot(batch.labels, part.classes)
-    return nn.softmax(batch.detector_logits.astype(jnp.float32))
+class EmbeddingEncoder(Part):
+    """A base for encoders with tables of label embeddings, which start from any word vectors."""
 
+    hidden_dim: Positive = 512
+    embed_dim: Positive | None = None
 
-def embedded_labels(part: Part, batch: Batch) -> Float[Array, "objects embed_dim"]:
-    table = embedding_table(part, "object")
-    if part.given_labels:
-        return table[batch.labels]
-    return matmul(class_probabilities(part, batch), table, part.settings.precision)
+    @nn.nowrap
+    def embedding_table(self, name: str, extra_rows: int = 0) -> Float[Array, "rows embed_dim"]:
+        shape = self.data.classes + extra_rows, self.embed_dim or min(200, self.hidden_dim)
+        return weight(
+            self, f"{name}_embedding", shape, embeddings(lambda: self.data.object_vectors)
+        )
 
-
-def appearance(part: Part, batch: Batch) -> Parts:
-    """For the encoders that see no labels as published."""
-    labels = [embedded_labels(part, batch)] if part.settings.label_embeddings else []
-    return [batch.roi_features, *labels]
-
-
-def appearance_settings(label_embeddings: bool | None) -> set[str]:
-    return {"label_embeddings"} | (set() if label_embeddings is False else EMBEDDING_SETTINGS)
+    @nn.nowrap
+    def embedded_labels(self, batch: Batch) -> Float[Array, "objects embed_dim"]:
+        table = self.embedding_table("object")
+        if self.data.given_labels:
+            return table[batch.labels]
+        return matmul(class_probabilities(self.data, batch), table, self.precision)
 
 
 def baseline(
-    encoder: Part, name: str, parts: Parts, batch: Batch, train: bool, effect: Effect
-) -> Parts | None:
-    """Keeps the parts' average in training. Under an effect, gives the row that replaces them."""
-    if encoder.settings.head != "causal":
+    name: str, parts: Pieces, batch: Batch, train: bool, effect: Effect | None
+) -> Pieces | None:
+    """Keeps the parts' average in training. Under an effect, returns the row that replaces them.
+
+    `effect` is None for a head that has no effects, which needs no average.
+    """
+    if effect is None:
         return None
     average = RunningAverage([part.shape[1] for part in parts], name=name)
     if train:
@@ -63,10 +63,10 @@ def baseline(
 class Position(nn.Module):
     """Embeds a box's place in its image."""
 
-    precision: str
+    precision: str = "float32"
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool) -> Float[Array, "objects 128"]:
-        x = Dense(32, "float32", name=GEOMETRY)(box_geometry(batch))
+        x = Dense(32, "float32", name="geometry")(box_geometry(batch))
         x = BatchNorm(name="norm")(x, batch.object_mask, train)
         return nn.relu(Dense(128, self.precision, name="output")(x))

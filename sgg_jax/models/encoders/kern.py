@@ -2,17 +2,16 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from sgg_jax.config.schema import Effect, ModelSettings
+from sgg_jax.config.schema import Amount, Positive
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.interface import Encoded, Encoder, ObjectContext, PairFeatures, PairHead
-from sgg_jax.models.labelling import best_label, final_labels
+from sgg_jax.models.interface import Encoded, PairFeatures, Part
+from sgg_jax.models.labelling import predicted_labels
 from sgg_jax.models.layers import AVERAGES, Dense
 from sgg_jax.models.pair_tables import pair_table
 from sgg_jax.models.rows import sum_by
-from sgg_jax.models.weights import FromCounts, Sources, uniform, weight
+from sgg_jax.models.weights import bias_weight, uniform, weight
 from sgg_jax.ops.matmul import product
 
 States = Float[Array, "rows #nodes hidden"]  # one node stands for all, while they are alike
@@ -31,7 +30,7 @@ class GatedGraph(nn.Module):
             uniform((2 * self.width) ** -0.5),
         )
         self.message = Dense(3 * width, precision, bias=None)
-        self.bias = weight(self, "bias", (3 * width,), initializer)
+        self.bias = bias_weight(self, (3 * width,), initializer)
         self.state, self.candidate = Dense(width, precision), Dense(width, precision)
         self.output = Dense(width, precision)
 
@@ -50,33 +49,32 @@ class GatedGraph(nn.Module):
         return nn.relu(self.output(states, first))
 
 
-class RelationGraph(PairHead):
+class RelationGraph(Part):
     """A pair is a graph of its subject, its object and every predicate, joined by P(r | labels)."""
 
-    classifier_initializer = "uniform"
-    width_setting = "hidden_dim", 512
+    hidden_dim: Positive = 512
+    rounds: Positive = 3
+    count_smoothing: Amount = 0.0
 
-    @classmethod
-    def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
-        return {"count_pairs", "count_smoothing"}
+    published_width = 512
 
-    @nn.nowrap
-    def width(self) -> int:
-        return (2 + self.predicates) * self.settings.hidden_dim
+    @property
+    def pair_width(self) -> int:
+        return (2 + self.data.predicates) * self.hidden_dim
 
     @nn.compact
-    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
-        width, precision = self.settings.hidden_dim, self.settings.precision
+    def __call__(self, encoded: Encoded, batch: Batch) -> PairFeatures:
+        width, precision = self.hidden_dim, self.precision
         graph = GatedGraph(width, precision, name="graph")
-        prior = pair_table(self, "prior", AVERAGES, self.table_sizes, self.settings.count_smoothing)
+        prior = pair_table(self, "prior", AVERAGES, self.count_smoothing)
         pairs = jnp.stack([batch.subjects, batch.objects], axis=1)
-        links = prior.rows(*encoded.factual.labels[pairs].T)[..., None]
-        first_ends = ends = encoded.factual.context[pairs]
+        links = prior.rows(*encoded.labels[pairs].T)[..., None]
+        first_ends = ends = encoded.context[pairs]
         unions = Dense(width, precision, name="union")(
             batch.union_features, rows=[batch.union_index]
         )
         first_predicates = predicates = unions[:, None]
-        for _ in range(self.settings.rounds):
+        for _ in range(self.rounds):
             to_ends = (links * predicates).sum(axis=1, keepdims=True)
             # Every predicate gets the same message, scaled by its link, so it is projected once.
             messages = jnp.concatenate([to_ends, ends.sum(axis=1, keepdims=True)], axis=1)
@@ -84,40 +82,34 @@ class RelationGraph(PairHead):
             ends = graph.update(ends, projected[:, :1])
             predicates = graph.update(predicates, links * projected[:, 1:])
         read = graph.read_out(ends, first_ends), graph.read_out(predicates, first_predicates)
-        return PairFeatures(jnp.concatenate(read, axis=1))
+        return PairFeatures(jnp.concatenate(read, axis=1), initializer="uniform")
 
 
-class Kern(Encoder):
+class Kern(Part):
     """Labels the objects by a graph of (box, class) nodes, joined by the classes' co-occurrence."""
 
-    own_head = RelationGraph
-    joined_by = None
+    hidden_dim: Positive = 512
+    rounds: Positive = 3
 
-    @classmethod
-    def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
-        return {"rounds"}
+    own_head = RelationGraph
 
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
-        width, precision = self.settings.hidden_dim, self.settings.precision
+    def __call__(self, batch: Batch, train: bool) -> Encoded:
+        width, precision = self.hidden_dim, self.precision
         ends = Dense(width, precision, name="end")(batch.roi_features)
-        if self.given_labels:
-            return Encoded(ObjectContext(ends, batch.labels, None))
-
-        @FromCounts
-        def counted(sources: Sources, _: object) -> np.ndarray:
-            return sources.statistics.cooccurrence
+        if self.data.given_labels:
+            return Encoded(ends, batch.labels)
 
         graph = GatedGraph(width, precision, name="graph")
-        links = weight(self, "cooccurrence", (self.classes, self.classes), counted, AVERAGES)
+        shape, counted = (self.data.classes,) * 2, lambda *_: self.data.statistics.cooccurrence
+        links = weight(self, "cooccurrence", shape, counted, AVERAGES, counted=True)
         first = Dense(width, precision, name="input")(batch.roi_features)[:, None]
-        states = jnp.broadcast_to(first, (len(first), self.classes, width))
-        for _ in range(self.settings.rounds):
+        states = jnp.broadcast_to(first, (len(first), self.data.classes, width))
+        for _ in range(self.rounds):
             in_image = sum_by(states, batch.object_image, len(batch.object_start))
             others = in_image[batch.object_image] - states
             halves = (product(m, others, precision, "ab,obh->oah") for m in (links.T, links))
             states = graph.update(states, graph.project(*halves))
         read = graph.read_out(states, first).reshape(len(first), -1)
-        logits = Dense(self.classes, precision, name="object_logits")(read)
-        labels = best_label(logits) if train else final_labels(logits, batch)
-        return Encoded(ObjectContext(ends, labels, logits))
+        logits = Dense(self.data.classes, precision, name="object_logits")(read)
+        return Encoded(ends, predicted_labels(logits, batch, train), logits)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from sgg_jax.config.schema import Effect
 from sgg_jax.data.batch import Batch
-from sgg_jax.models.encoders.inputs import Parts, Position, embedded_labels
+from sgg_jax.models.encoders.inputs import Pieces, Position
 from sgg_jax.models.encoders.two_stage import Context, ProductHead, TwoStageEncoder
 from sgg_jax.models.interface import Encoded
 from sgg_jax.models.layers import Dense
@@ -23,14 +23,16 @@ class BiLstm(nn.Module):
     routes: tuple[Route, Route]
 
     @nn.compact
-    def __call__(self, versions: Sequence[Parts]) -> Sequence[Context]:
+    def __call__(self, versions: Sequence[Pieces]) -> Sequence[Context]:
         """All versions share one pass over the recurrent weights."""
         initializer = uniform(self.width**-0.5)
         project = Dense(8 * self.width, self.precision, initializer, initializer, name="input")
         gates = [jnp.split(project(*parts), 2, axis=-1) for parts in versions]
         states = []
         for direction, name in enumerate(["recurrent_forward", "recurrent_backward"]):
-            kernel = weight(self, name, (self.width, 4 * self.width), initializer)
+            kernel = weight(
+                self, name, (self.width, 4 * self.width), initializer, precision=self.precision
+            )
             route = self.routes[direction].repeated(len(versions))
             stacked = jnp.concatenate([version[direction] for version in gates])
             states.append(recur(lstm_cell, self.precision, stacked, kernel, route, jnp.ones(())))
@@ -44,12 +46,12 @@ class Motifs(TwoStageEncoder):
     own_head = ProductHead
 
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
-        width, precision = self.settings.hidden_dim, self.settings.precision
+    def __call__(self, batch: Batch, train: bool, effect: Effect | None) -> Encoded:
+        width, precision = self.hidden_dim, self.precision
         forward = Route.by_key(batch, -(batch.boxes[:, 0] + batch.boxes[:, 2]))
         routes = forward, Route.by_key(batch, -forward.ranks())
         position = Position(precision, name="position")(batch, train)
-        nodes = [batch.roi_features, embedded_labels(self, batch), position]
+        nodes = [batch.roi_features, self.embedded_labels(batch), position]
         [context] = BiLstm(width, precision, routes, name="object_lstm")([nodes])
         labelled = self.decoded([*nodes, context], forward, batch, train, effect, in_tree=False)
         edge_lstm = BiLstm(width, precision, routes, name="edge_lstm")

@@ -6,11 +6,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sgg_jax.config.schema import Effect, ModelSettings
+from sgg_jax.config.schema import Effect, Positive
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.encoders.graph import Edges, GraphEncoder, Nodes
-from sgg_jax.models.encoders.inputs import appearance_settings
-from sgg_jax.models.interface import Encoded, PairFeatures, PairHead
+from sgg_jax.models.encoders.transformer import head_width
+from sgg_jax.models.interface import Encoded, PairFeatures, Part
 from sgg_jax.models.layers import Dense, LayerNorm
 from sgg_jax.models.rows import sum_pairs
 
@@ -49,22 +49,24 @@ class Diamond(nn.Module):
         return nn.relu(a + b) - (a - b) ** 2
 
 
-class ResCagcnHead(PairHead):
+class ResCagcnHead(Part):
     """e = (x̂_subject ◇ x̂_object) ◇ u."""
 
-    classifier_initializer = "uniform"
-    width_setting = "pair_dim", 1024
+    pair_dim: Positive = 4096
 
-    @classmethod
-    def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
-        return {"pair_dim"}
+    published_width = 1024
+
+    @property
+    def pair_width(self) -> int:
+        return self.pair_dim
 
     @nn.compact
-    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
-        nodes, sizes = encoded.factual.context, (self.settings.pair_dim, self.settings.precision)
+    def __call__(self, encoded: Encoded, batch: Batch) -> PairFeatures:
+        nodes, sizes = encoded.context, (self.pair_dim, self.precision)
         pair = Diamond(*sizes, name="ends")(nodes, nodes, rows=(batch.subjects, batch.objects))
         rows = _EVERY, batch.union_index
-        return PairFeatures(Diamond(*sizes, name="union")(pair, batch.union_features, rows=rows))
+        features = Diamond(*sizes, name="union")(pair, batch.union_features, rows=rows)
+        return PairFeatures(features, initializer="uniform")
 
 
 class ResCagcn(GraphEncoder):
@@ -73,19 +75,21 @@ class ResCagcn(GraphEncoder):
     c_ij has `heads` coefficients, and ⊗ lays the weighted copies of W₃ x_j side by side.
     """
 
+    heads: Positive = 8
+    head_dim: Positive | None = None
+
     own_head = ResCagcnHead
 
-    @classmethod
-    def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
-        return {"heads", "head_dim"} | appearance_settings(settings.label_embeddings)
+    def __post_init__(self) -> None:
+        head_width(self)
+        super().__post_init__()
 
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
-        settings = self.settings
-        width, precision = settings.hidden_dim, settings.precision
+    def __call__(self, batch: Batch, train: bool, effect: Effect | None) -> Encoded:
+        width, precision = self.hidden_dim, self.precision
         ends, union = (CrossAttention(width, precision, name=name) for name in ("ends", "union"))
-        coefficients = Dense(settings.heads, precision, name="coefficients")
-        value = Dense(settings.head_width(), precision, name="value")
+        coefficients = Dense(self.heads, precision, name="coefficients")
+        value = Dense(head_width(self), precision, name="value")
         merge, output = (Dense(width, precision, name=name) for name in ("merge", "output"))
         norm = LayerNorm(name="norm")
 

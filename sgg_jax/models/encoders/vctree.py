@@ -6,36 +6,24 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float
 
-from sgg_jax._internal import devices
-from sgg_jax.config.schema import Effect, ModelSettings
+from sgg_jax.config.schema import Amount, Effect
 from sgg_jax.data.batch import Batch
 from sgg_jax.errors import SggError
 from sgg_jax.models import trees
-from sgg_jax.models.encoders.inputs import Parts, Position, class_probabilities, embedded_labels
+from sgg_jax.models.encoders.inputs import Pieces, Position, class_probabilities
 from sgg_jax.models.encoders.two_stage import Context, ProductHead, TwoStageEncoder
-from sgg_jax.models.frequency import summed_log_frequencies
 from sgg_jax.models.geometry import box_geometry
-from sgg_jax.models.interface import Encoded, Part
-from sgg_jax.models.layers import GEOMETRY, BatchNorm, Dense
+from sgg_jax.models.interface import EXPLORE, Encoded, Part
+from sgg_jax.models.layers import BatchNorm, Dense
+from sgg_jax.models.pair_tables import summed_log_frequencies
 from sgg_jax.models.recurrence import Route, highway_cell, recur
 from sgg_jax.models.rows import object_keys, same_image
-from sgg_jax.models.weights import (
-    FromCounts,
-    Sources,
-    forget_bias,
-    orthogonal_gates,
-    uniform,
-    weight,
-)
+from sgg_jax.models.weights import forget_bias, orthogonal_gates, uniform, weight
 from sgg_jax.ops import boxes
 from sgg_jax.ops.matmul import matmul
 
-SCORER = "scorer"  # the layers that reinforcement trains
-# Given this stream of keys, the tree is sampled, and its log-probability put in this collection.
-EXPLORE = "explore"
 _REDUCED = 128
 _IMAGE_AREA = 1024**2
 
@@ -43,7 +31,7 @@ _IMAGE_AREA = 1024**2
 class _Normalised(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "objects _"], batch: Batch, train: bool) -> Array:
-        x = Dense(_REDUCED, "float32", name=GEOMETRY)(x)
+        x = Dense(_REDUCED, "float32", name="geometry")(x)
         return nn.relu(BatchNorm(name="norm")(x, batch.object_mask, train))
 
 
@@ -60,16 +48,18 @@ def _overlaps(batch: Batch) -> Float[Array, "objects 6"]:
 class PairScorer(Part):
     """t = k σ(L[α ⊙ β; α; β; k]): how related two objects are, with k a prior on their classes."""
 
+    hidden_dim: int = 512
+    count_smoothing: float = 0.0
+
     @nn.compact
     def __call__(self, embedded: Array, batch: Batch, train: bool) -> trees.Scores:
-        width, precision = self.settings.hidden_dim, self.settings.precision
+        width, precision = self.hidden_dim, self.precision
 
         def dense(name: str, features: int, *inputs: Array) -> Array:
             return Dense(features, precision, "xavier", name=name)(*inputs)
 
-        @FromCounts
-        def counted(sources: Sources, _: object) -> np.ndarray:
-            total = summed_log_frequencies(sources.statistics, self.settings.count_smoothing)
+        def counted(*_: object) -> np.ndarray:
+            total = summed_log_frequencies(self.data.statistics, self.count_smoothing)
             return total + total.T
 
         parts = [
@@ -80,8 +70,8 @@ class PairScorer(Part):
         ]
         hidden = nn.relu(dense("hidden", width, jnp.hstack(parts)))
         alpha, beta = (nn.relu(dense(name, width, hidden)) for name in ("child", "parent"))
-        classes = class_probabilities(self, batch)
-        prior = weight(self, "prior", (self.classes, self.classes), counted)
+        classes = class_probabilities(self.data, batch)
+        prior = weight(self, "prior", (self.data.classes, self.data.classes), counted, counted=True)
         prior = matmul(matmul(classes, prior, "float32"), classes.T, "float32")
 
         # The gate's layer is split by input, so that no pair needs a vector of its own.
@@ -92,18 +82,6 @@ class PairScorer(Part):
         return prior * nn.sigmoid(logits)
 
 
-def _relatedness_loss(logits: trees.Scores, batch: Batch) -> Float[Array, ""]:
-    """Binary cross-entropy against "related in either direction", averaged within each image."""
-    targets = batch.predicates
-    annotated = targets > 0 if targets.ndim == 1 else targets[:, 1:].any(axis=1)
-    related = jnp.zeros(logits.shape, bool).at[batch.subjects, batch.objects].max(annotated)
-    losses = optax.sigmoid_binary_cross_entropy(logits, related | related.T)
-    counted = same_image(batch) & batch.object_mask
-    shares = losses / jnp.maximum(batch.object_count[batch.object_image], 1) ** 2
-    images = devices.total_rows(batch.object_count > 0)
-    return jnp.where(counted, shares, 0).sum() / jnp.maximum(images, 1)
-
-
 class BiTreeLstm(nn.Module):
     """A bottom-up and a top-down pass, each half of `width`."""
 
@@ -112,7 +90,7 @@ class BiTreeLstm(nn.Module):
     routes: tuple[Route, Route]
 
     @nn.compact
-    def __call__(self, versions: Sequence[Parts]) -> Sequence[Context]:
+    def __call__(self, versions: Sequence[Pieces]) -> Sequence[Context]:
         half, fan_in = self.width // 2, sum(part.shape[1] for part in versions[0])
         states = []
         for name, route in zip(("up", "down"), self.routes, strict=True):
@@ -121,7 +99,13 @@ class BiTreeLstm(nn.Module):
             project = Dense((5 + sources) * half, self.precision, *initializers, name=name)
             gates = jnp.concatenate([project(*parts) for parts in versions])
             shape = sources * half, (4 + sources) * half
-            kernel = weight(self, f"recurrent_{name}", shape, orthogonal_gates(half, half))
+            kernel = weight(
+                self,
+                f"recurrent_{name}",
+                shape,
+                orthogonal_gates(half, half),
+                precision=self.precision,
+            )
             route = route.repeated(len(versions))
             states.append(recur(highway_cell, self.precision, gates, kernel, route, jnp.ones(())))
         return jnp.split(jnp.hstack(states), len(versions))
@@ -132,20 +116,22 @@ class VcTreeHead(ProductHead):
 
 
 class VcTree(TwoStageEncoder):
-    own_head = VcTreeHead
+    count_smoothing: Amount = 0.0
 
-    @classmethod
-    def reads(cls, settings: ModelSettings, given_labels: bool) -> set[str]:
-        if settings.hidden_dim % 2:
+    own_head = VcTreeHead
+    explores = True
+
+    def __post_init__(self) -> None:
+        if self.hidden_dim % 2:
             raise SggError("VCTree halves model.hidden_dim, so it must be even")
-        return super().reads(settings, given_labels)
+        super().__post_init__()
 
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
-        width, precision = self.settings.hidden_dim, self.settings.precision
-        embedded = embedded_labels(self, batch)
-        sizes = self.settings, self.classes, self.predicates, self.given_labels
-        logits = PairScorer(*sizes, name=SCORER)(embedded, batch, train)
+    def __call__(self, batch: Batch, train: bool, effect: Effect | None) -> Encoded:
+        width, precision = self.hidden_dim, self.precision
+        embedded = self.embedded_labels(batch)
+        scorer = PairScorer(self.data, precision, width, self.count_smoothing, name="scorer")
+        logits = scorer(embedded, batch, train)
         scores = nn.sigmoid(logits)
         if self.has_rng(EXPLORE):
             tree = trees.spanning_trees(scores, batch, object_keys(self.make_rng(EXPLORE), batch))
@@ -159,4 +145,4 @@ class VcTree(TwoStageEncoder):
         labelled = self.decoded([*nodes, context], routes[1], batch, train, effect, in_tree=True)
         edge_lstm = BiTreeLstm(width, precision, routes, name="edge_lstm")
         encoded = self.second_stage(edge_lstm, context, labelled, batch, train, effect)
-        return encoded._replace(losses={"tree": _relatedness_loss(logits, batch)} if train else {})
+        return encoded._replace(auxiliary={"relatedness": logits})

@@ -5,27 +5,30 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import numpy as np
 from flax import traverse_util
 
-from sgg_jax.config.schema import Settings, Task, checked
+from sgg_jax.config.checking import checked_settings
+from sgg_jax.config.schema import Settings, Task
 from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
-from sgg_jax.models.building import Variables, build_model, variable_shapes
-from sgg_jax.models.importing.conversion import Conversion, Tensors
-from sgg_jax.models.importing.layouts import CONTEXT, KERN_RELATIONS, LAYOUTS, causal_head
+from sgg_jax.interop.conversion import Conversion, Tensors
+from sgg_jax.interop.layouts import CONTEXT, KERN_RELATIONS, LAYOUTS, causal_head
+from sgg_jax.models.assembly import Parts
+from sgg_jax.models.interface import DataInfo, Variables
 from sgg_jax.models.layers import AVERAGES
+from sgg_jax.models.model import RelationModel
+from sgg_jax.models.variables import variable_shapes
 
-_POSITION_DIM = 128
+_POSITION_DIM, _HEADS = 128, 8
 
 
 @dataclass(frozen=True)
 class Imported:
     settings: Settings
     spec: FeatureSpec
-    model: nn.Module
+    model: RelationModel
     variables: Variables
 
 
@@ -52,14 +55,14 @@ def import_predictor(
     causal = "vis_compress.weight" in state
     if causal and "fusion" not in model_settings:
         raise SggError("SUM, DIST and MFB-GATE have the same weights, so the fusion must be given")
-    sizes = _sizes(state, encoder, causal, model_settings.get("heads", Settings().model.heads))
+    sizes = _sizes(state, encoder, causal, model_settings.get("heads", _HEADS))
     found = {"encoder": encoder, "head": "causal" if causal else "own", "precision": "float32"}
-    settings = checked({"task": task, "model": found | sizes.settings | model_settings}, Settings)
+    settings = checked_settings({"task": task, "model": found | sizes.settings | model_settings})
     spec = FeatureSpec("reference", 1, sizes.roi_dim, sizes.union_dim, True, detector_logits=True)
     names = (tuple(map(str, range(1, count))) for count in (sizes.classes, sizes.predicates))
-    model = build_model(settings, Vocabulary(*names))
+    model = Parts(settings).model(DataInfo.of(settings, Vocabulary(*names), spec))
 
-    wanted = traverse_util.flatten_dict(variable_shapes(model, spec), sep="/")
+    wanted = traverse_util.flatten_dict(variable_shapes(model), sep="/")
     conversion = Conversion(state, {path.partition("/")[2]: x.shape for path, x in wanted.items()})
     LAYOUTS[encoder][1](conversion)
     if causal:
@@ -93,6 +96,12 @@ def _sizes(state: Tensors, encoder: str, causal: bool, heads: int) -> _Sizes:
             shape(KERN_RELATIONS + layer) for layer in ("obj_proj", "rel_proj")
         )
         return _Sizes(classes, predicates, roi_dim, union_dim, {"hidden_dim": hidden_dim})
+    if encoder == "penet":
+        (classes, embed_dim), (predicates, _), (_, roi_dim), (pair_dim, union_dim) = map(
+            shape, ("obj_embed", "rel_embed", "post_emb", "down_samp.layers.0")
+        )
+        widths = {"hidden_dim": shape("out_obj")[1], "pair_dim": pair_dim, "embed_dim": embed_dim}
+        return _Sizes(classes, predicates, roi_dim, union_dim, widths)
 
     classes, embed_dim = shape(CONTEXT + "obj_embed1")
     if encoder == "vctree":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sgg_jax.models.importing.conversion import Conversion
+from sgg_jax.interop.conversion import Conversion
 
 CONTEXT = "context_layer."
 KERN_RELATIONS = "ggnn_rel_reason."
@@ -20,24 +20,24 @@ def _frequency(c: Conversion, ours: str) -> None:
 
 
 def causal_head(c: Conversion) -> None:
-    c.linear("roles", "post_emb")
-    c.linear("pair", "post_cat.0")
-    c.linear("geometry", "spt_emb.0")
-    c.linear("spatial", "spt_emb.2")
-    c.linear("context_logits", "ctx_compress")
-    c.linear("visual_logits", "vis_compress")
-    if c.wants("gate_logits"):
-        c.linear("gate_logits", "ctx_gate_fc")
-    c.copy("geometry_input/mean", "untreated_spt")
-    _frequency(c, "frequency/bias")
+    c.linear("head/roles", "post_emb")
+    c.linear("head/pair", "post_cat.0")
+    c.linear("head/geometry", "spt_emb.0")
+    c.linear("head/spatial", "spt_emb.2")
+    c.linear("classifier", "ctx_compress")
+    c.linear("head/visual_logits", "vis_compress")
+    if c.wants("head/gate_logits"):
+        c.linear("head/gate_logits", "ctx_gate_fc")
+    c.copy("head/geometry_input/mean", "untreated_spt")
+    _frequency(c, "head/frequency/bias")
     c.state.ignore("avg_post_ctx", "untreated_feat", "untreated_conv_spt")
 
 
 def _product_head(c: Conversion, classifier: str) -> None:
-    if c.wants("head"):
+    if "vis_compress.weight" not in c.state:  # or else the head is the causal one
         c.linear("head/roles", "post_emb")
         c.linear("head/pair", "post_cat")
-        c.linear("logits", classifier)
+        c.linear("classifier", classifier)
         _frequency(c, "head/frequency/bias")
         for ours, theirs in (("head/union", "up_dim"), ("head/role_logits", "ctx_compress")):
             if c.wants(ours):
@@ -49,11 +49,15 @@ def _embeddings(c: Conversion) -> None:
     c.copy("encoder/edge_embedding", CONTEXT + "obj_embed2.weight")
 
 
+def _position(c: Conversion, prefix: str) -> None:
+    c.linear("encoder/position/geometry", prefix + "pos_embed.0")
+    c.norm("encoder/position/norm", prefix + "pos_embed.1")
+    c.linear("encoder/position/output", prefix + "pos_embed.2")
+
+
 def _object_inputs(c: Conversion) -> None:
     _embeddings(c)
-    c.linear("encoder/position/geometry", CONTEXT + "pos_embed.0")
-    c.norm("encoder/position/norm", CONTEXT + "pos_embed.1")
-    c.linear("encoder/position/output", CONTEXT + "pos_embed.2")
+    _position(c, CONTEXT)
     c.copy("encoder/object_input/mean", CONTEXT + "untreated_obj_feat")
     c.copy("encoder/decoder_input/mean", CONTEXT + "untreated_dcd_feat")
     c.copy("encoder/edge_input/mean", CONTEXT + "untreated_edg_feat")
@@ -178,7 +182,7 @@ def _imp(c: Conversion) -> None:
     c.linear("encoder/input", CONTEXT + "obj_unary")
     c.linear("encoder/union", CONTEXT + "edge_unary")
     c.linear("encoder/object_logits", CONTEXT + "obj_fc")
-    c.linear("logits", CONTEXT + "rel_fc")
+    c.linear("classifier", CONTEXT + "rel_fc")
     for cell in ("node_gru", "edge_gru"):
         for ours, theirs in (("input", "ih"), ("state", "hh")):
             weight, bias = (
@@ -206,13 +210,40 @@ def _kern(c: Conversion) -> None:
     c.linear("encoder/end", KERN_RELATIONS + "obj_proj")
     c.linear("head/union", KERN_RELATIONS + "rel_proj")
     _gated_graph(c, "head/graph", KERN_RELATIONS + "ggnn_rel.")
-    c.linear("logits", KERN_RELATIONS + "ggnn_rel.fc_rel_cls")
+    c.linear("classifier", KERN_RELATIONS + "ggnn_rel.fc_rel_cls")
     c.copy("head/prior", "predicate_prior")
     c.copy("encoder/cooccurrence", "cooccurrence")
     if c.wants("encoder/graph", _KERN_OBJECTS):
         c.linear("encoder/input", _KERN_OBJECTS + "obj_proj")
         _gated_graph(c, "encoder/graph", _KERN_OBJECTS + "ggnn_obj.")
         c.linear("encoder/object_logits", _KERN_OBJECTS + "ggnn_obj.fc_obj_cls")
+
+
+def _penet(c: Conversion) -> None:
+    c.copy("encoder/object_embedding", "obj_embed1.weight")
+    c.copy("head/label_embedding", "obj_embed.weight")
+    c.copy("classifier/predicate_embedding", "rel_embed.weight")
+    c.copy("classifier/logit_scale", "logit_scale")
+    _position(c, "")
+    c.linear("encoder/output", "lin_obj_cyx")
+    c.linear("object_logits", "out_obj")
+    c.linear("head/roles", "post_emb")
+    for role, short in (("subject", "sub"), ("object", "obj"), ("pair", "rel_rep")):
+        c.linear(f"head/{role}", f"linear_{short}")
+        c.linear(f"head/{role}_gate", "gate_pred" if role == "pair" else f"gate_{short}")
+        c.norm(f"head/{role}_norm", f"norm_{short}")
+    c.linear("head/to_semantic/first", "vis2sem.0")
+    c.linear("head/to_semantic/second", "vis2sem.3")
+    for ours, theirs in (
+        ("head/subject_words", "W_sub"),
+        ("head/object_words", "W_obj"),
+        ("head/union", "down_samp"),
+        ("classifier/words", "W_pred"),
+        ("classifier/project", "project_head"),
+    ):
+        c.linear(f"{ours}/first", f"{theirs}.layers.0")
+        c.linear(f"{ours}/second", f"{theirs}.layers.1")
+    c.state.ignore("linear_pred.")
 
 
 # For each encoder, a tensor that only it has, and its conversion.
@@ -223,4 +254,5 @@ LAYOUTS: dict[str, tuple[str, Callable[[Conversion], None]]] = {
     "vtranse": (CONTEXT + "pred_layer.weight", _vtranse),
     "imp": (CONTEXT + "obj_unary.weight", _imp),
     "kern": (KERN_RELATIONS + "rel_proj.weight", _kern),
+    "penet": ("W_pred.layers.0.weight", _penet),
 }

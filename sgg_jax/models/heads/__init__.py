@@ -1,0 +1,1 @@
+"""The pair heads that work with any encoder."""

@@ -1,0 +1,76 @@
+"""A deeper pair head than any published one."""
+
+from typing import Annotated, Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+from msgspec import Meta
+
+from sgg_jax.config.schema import Fraction, Positive
+from sgg_jax.data.batch import Batch
+from sgg_jax.models.geometry import pair_geometry
+from sgg_jax.models.interface import Encoded, Logits, PairFeatures, Part
+from sgg_jax.models.layers import AVERAGES, Dense, LayerNorm, dropout
+from sgg_jax.models.pair_tables import pair_table
+from sgg_jax.models.rows import object_keys, pair_keys
+from sgg_jax.models.weights import normal, weight
+
+
+class MlpHead(Part):
+    """Gated residual layers on a projection of two objects' context and labels, and their union.
+
+    It has no frequency bias, which would let it learn the training pairs by heart. Instead,
+    predictions are mixed with the counts, which training never sees.
+    """
+
+    hidden_dim: Positive = 512
+    pair_dim: Positive = 4096
+    pair_layers: Positive = 2
+    pair_dropout: Fraction = 0.1
+    pair_geometry: bool = True
+    count_mixing: Annotated[float, Meta(ge=0, le=0.99)] = 0.0
+
+    published_width = 1024
+
+    @property
+    def pair_width(self) -> int:
+        return self.pair_dim
+
+    @nn.compact
+    def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
+        width, precision, rate = self.pair_dim, self.precision, self.pair_dropout * train
+        labels = weight(self, "label_embedding", (self.data.classes, self.hidden_dim), normal(0.3))
+        nodes = jnp.hstack([encoded.context, labels[encoded.labels]])
+        nodes = dropout(self, nodes, rate, object_keys, batch)
+        rows = batch.subjects, batch.objects, batch.union_index
+        project = Dense(width, precision, "kaiming", name="inputs")
+        x = project(nodes, nodes, batch.union_features, rows=rows)
+        if self.pair_geometry:
+            x += Dense(width, "float32", name="geometry")(pair_geometry(batch))
+        for index in range(self.pair_layers):
+            expand = Dense(2 * width, precision, name=f"expand_{index}")
+            value, gate = jnp.split(expand(LayerNorm(name=f"norm_{index}")(x)), 2, axis=1)
+            inner = dropout(self, value * nn.silu(gate), rate, pair_keys, batch)
+            x += Dense(width, precision, name=f"contract_{index}")(inner)
+        pairs = PairFeatures(LayerNorm(name="norm")(x), initializer="uniform")
+        if not self.count_mixing:
+            return pairs
+        table = pair_table(self, "counted", AVERAGES, 0, _predicate_shares)
+        counted = table.rows(encoded.labels[batch.subjects], encoded.labels[batch.objects])
+        shares = self.count_mixing * counted
+        return pairs if train else pairs._replace(finish=lambda logits: mixed(logits, shares))
+
+
+def _predicate_shares(xp: Any, probabilities: Any) -> Any:
+    """Returns each real predicate's share, or zeros for two classes that were never related."""
+    real = probabilities[..., 1:]
+    return real / xp.maximum(real.sum(axis=-1, keepdims=True), 1e-30)
+
+
+def mixed(logits: Logits, shares: Float[Array, "pairs predicates-1"]) -> Logits:
+    """Gives each real predicate its share of the chance that the pair is related. The rest of that
+    chance is divided as before."""
+    related = nn.logsumexp(logits[:, 1:], axis=1, keepdims=True)
+    kept = logits[:, 1:] + jnp.log1p(-shares.sum(axis=1, keepdims=True))
+    return jnp.hstack([logits[:, :1], jnp.logaddexp(kept, related + jnp.log(shares))])

@@ -1,1 +1,0 @@
-"""Imports the weights of the PyTorch reference models."""

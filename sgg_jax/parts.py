@@ -1,0 +1,32 @@
+"""What a method of your own is written with. docs/own-method.md shows how.
+
+A part is any `flax.linen.Module`, so nothing here is required.
+"""
+
+from sgg_jax.config.schema import Effect, Fraction, Positive
+from sgg_jax.data.batch import Batch
+from sgg_jax.data.scenes import Scene
+from sgg_jax.models.encoders.inputs import Position, class_probabilities
+from sgg_jax.models.geometry import box_geometry, pair_geometry
+from sgg_jax.models.interface import DataInfo, Encoded, Outputs, PairFeatures, Part
+from sgg_jax.models.labelling import predicted_labels
+from sgg_jax.models.layers import BatchNorm, Dense, LayerNorm, dropout
+from sgg_jax.models.pair_tables import FrequencyTable
+from sgg_jax.models.rows import (
+    image_means,
+    object_keys,
+    pair_keys,
+    same_image,
+    shared_key,
+    sum_pairs,
+)
+from sgg_jax.models.weights import constant, embeddings, weight
+from sgg_jax.ops.matmul import matmul
+
+__all__ = [
+    "Batch", "BatchNorm", "DataInfo", "Dense", "Effect", "Encoded", "Fraction", "FrequencyTable",
+    "LayerNorm", "Outputs", "PairFeatures", "Part", "Position", "Positive", "Scene", "box_geometry",
+    "class_probabilities", "constant", "dropout", "embeddings", "image_means", "matmul",
+    "object_keys", "pair_geometry", "pair_keys", "predicted_labels", "same_image", "shared_key",
+    "sum_pairs", "weight",
+]  # fmt: skip
