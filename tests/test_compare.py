@@ -140,7 +140,10 @@ def test_runs_on_other_features_are_not_seeds_of_one_row(run, tmp_path):
         (path / "config.json").write_text(json.dumps(record))
         return path
 
-    older, other = copy(1, trained_on={}), copy(2, trained_on={"train": {"features": "0"}})
+    older, other = (
+        copy(1, trained_on={}, format_version=3),
+        copy(2, trained_on={"train": {"features": "0"}}),
+    )
     assert len(plan_entries([run.path, older], tmp_path, None, {})) == 1
     assert len(plan_entries([run.path, other], tmp_path, None, {})) == 2
 
@@ -148,7 +151,7 @@ def test_runs_on_other_features_are_not_seeds_of_one_row(run, tmp_path):
 def test_a_change_drops_the_settings_that_it_makes_idle(tmp_path):
     [entry] = plan_entries(["best:small+model.head=own+steps=1e+3"], tmp_path, [4], {})
     assert entry.name == "best:small model.head=own steps=1e+3"
-    assert (entry.settings.steps, entry.settings.model.count_mixing) == (1000, 0)
+    assert entry.settings.steps == 1000 and "count_mixing" not in entry.settings.model.options
     assert [p.name for p in entry.runs] == ["best-small-model.head=own-steps=1e%2B3-predcls-4"]
 
 

@@ -71,7 +71,7 @@ def test_rows_go_by_name_and_counts_come_from_the_new_data(run, tmp_path, comman
         r.params["head"]["visual_logits"]["kernel"].T for r in (new, run, scratch)
     )
     np.testing.assert_allclose(kernel, [old[0], fresh[1], old[3]], atol=1e-6)
-    assert_trees_close(new.params["spatial"], run.params["spatial"], atol=1e-6)
+    assert_trees_close(new.params["head"]["spatial"], run.params["head"]["spatial"], atol=1e-6)
     assert_trees_close(
         new.params["head"]["frequency"], scratch.params["head"]["frequency"], atol=1e-6
     )
@@ -87,7 +87,7 @@ def test_what_was_carried_over_is_said(run, store, tmp_path, command):
     flags += ["--config.steps=1", "--config.model.hidden_dim=8", "--config.model.pair_dim=12"]
     status, _, log = command("train", *flags, "--workdir", tmp_path)
     assert status == 0 and "5 of 5 object classes and 3 of 3 predicates" in log
-    assert "of another shape: context_logits/kernel" in log
+    assert "of another shape: classifier/kernel" in log
 
 
 def test_the_earlier_runs_training_scenes_stay_unfit_for_scoring(run, dataset, tmp_path):

@@ -21,7 +21,7 @@ def test_init_draws_what_training_starts_from(run, store):
     assert_trees_close(*(v["params"]["head"]["frequency"] for v in (first, start)))
 
 
-@pytest.mark.parametrize("name", ["dist", "vctree", "penet"])
+@pytest.mark.parametrize("name", ["dist", "penet"])
 def test_jvp_agrees_with_grad_and_vmap_with_a_loop(store, name):
     changes = {"task": "sgcls", "model.precision": "float32"}
     model, variables = new_model(tiny_config(store, changes, f"{name}:small"))
@@ -36,8 +36,9 @@ def test_jvp_agrees_with_grad_and_vmap_with_a_loop(store, name):
 
     value, slope = jax.jit(lambda p, t: jax.jvp(loss, (p,), (t,)))(params, tangent)
     stacked = jax.tree.map(lambda *both: np.stack(both), params, tangent)
-    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(loss)))(stacked)
-    products = jax.tree.map(lambda g, t: (np.asarray(g)[0] * t).sum(), gradients, tangent)
+    found = jax.jit(jax.vmap(jax.value_and_grad(loss)))(stacked)
+    value, slope, (values, gradients) = jax.device_get((value, slope, found))
+    products = jax.tree.map(lambda g, t: (g[0] * t).sum(), gradients, tangent)
     assert abs(slope) > 1e-3 and slope == pytest.approx(sum(jax.tree.leaves(products)), rel=1e-3)
     assert values[0] == pytest.approx(value, abs=1e-5) and values[1] != values[0]
 

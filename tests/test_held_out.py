@@ -108,7 +108,7 @@ def test_a_run_of_an_earlier_release_is_checked_through_its_store(tmp_path, monk
 def test_an_unfinished_run_is_scored_only_on_request_and_with_its_adjustment(
     store, tmp_path, monkeypatch, command
 ):
-    config = tiny_config(store, {"adjustment.enabled": True})
+    config = tiny_config(store, {"adjustment.enabled": True, "seed": 2})  # whose choice is not 0
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         after_step(patch, 1, lambda _: os.kill(os.getpid(), signal.SIGINT))
         sgg_jax.train(config, tmp_path / "run")

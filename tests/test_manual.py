@@ -90,13 +90,15 @@ def test_links_and_named_tests_exist(page):
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
 
 
-def test_the_tutorial_shows_the_examples_code_and_its_commands_work(command):
+def test_the_tutorial_shows_the_examples_code_and_its_commands_work(command, store):
     file = shutil.copy(ROOT / "examples/my_method.py", ".")
     *shown, function = examples("own-method.md")[:6]
     assert len(shown) == 5 and all(code in Path(file).read_text() for code in shown)
     Path("strongest.py").write_text(function)
     assert settings_from(sgg_jax.load_config("strongest.py")).model.fusion.endswith(":strongest")
-    quicker = {"train": ["--config.steps=60"], "compare": ["--config.steps=60", "--seeds=0"]}
+    tiny = [f"--config.{key}={value}" for key, value in (TINY | {"data": store}).items()]
+    tiny.remove("--config.model.embed_dim=6")
+    quicker = {"train": tiny, "compare": [*tiny, "--seeds=0", "--samples=1"]}
     for name, flags in commands(ROOT / "docs/own-method.md")[:3]:
         status, _, errors = command(name, *flags, *quicker.get(name, ()))
         assert status == 0, errors

@@ -123,9 +123,9 @@ def apply(run, effects, variables=None):
     batch = one_batch(
         [run.examples()[0]], Shape(1, 8, 48, 48), run.features, run.model.data.classes
     )
-    return jax.jit(
-        lambda v, b: [run.model.apply(v, b, effect=e)._replace(losses=None) for e in effects]
-    )(variables or run.variables, batch)
+    return jax.jit(lambda v, b: [run.model.apply(v, b, effect=e) for e in effects])(
+        variables or run.variables, batch
+    )
 
 
 def test_the_options_of_an_effect(run):

@@ -1,6 +1,7 @@
 """Kills, signals, full disks, damage and second processes: nothing is lost, or taken for whole."""
 
 import errno
+import itertools
 import json
 import os
 import resource
@@ -32,6 +33,7 @@ from sgg_jax import SggError
 from sgg_jax._internal.locks import exclusive
 from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.store.opening import open_store
+from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.features import layout
 from sgg_jax.process import tune_process
 from sgg_jax.runs.curves import logged_curves
@@ -162,9 +164,11 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_newest_checkpoint_is_never_read_and_training_goes_back(
-    damage, run, store, tmp_path, one_cpu
+    damage, store, tmp_path, one_cpu, monkeypatch
 ):
-    workdir = shutil.copytree(run.path, tmp_path / "run")
+    rising = (Evaluation({"R@100": score, "mR@100": 0}, {}, 1, 0) for score in itertools.count())
+    monkeypatch.setattr("sgg_jax.evaluation.splits.Evaluator.evaluate", lambda *_: next(rising))
+    run = sgg_jax.train(tiny_config(store), workdir := tmp_path / "run", one_cpu)
     assert run.step == 20
     DAMAGE[damage](workdir / "checkpoints/20")
     with pytest.raises(SggError, match=r"checkpoints/20/.*goes back to a whole checkpoint"):

@@ -176,7 +176,7 @@ def test_resuming_another_config_or_store_is_refused_with_the_difference(
 
 def test_a_folder_in_use_or_holding_a_dataset_is_left_alone(run, store, dataset, tmp_path):
     with (
-        claimed(RunFolder(tmp_path), RunFolder(run.path).record(), run.vocabulary),
+        claimed(RunFolder(tmp_path), RunFolder(run.path).record(), run.vocabulary, None),
         pytest.raises(SggError, match="another process"),
     ):
         sgg_jax.train(tiny_config(store), tmp_path)

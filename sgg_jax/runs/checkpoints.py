@@ -146,20 +146,22 @@ class Checkpoints:
         """Restores NumPy arrays. If `like` is given, they must have its structure and shapes."""
         place = self._folder / str(step)
         with self._reading(step, name):
-            saved = ocp.StandardCheckpointHandler().metadata(
+            metadata = ocp.StandardCheckpointHandler().metadata(
                 self._manager.directory / str(step) / name
             )
-        empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), saved.tree)
+        empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), metadata.tree)
         restored = _by_name(self._restore(step, name, ocp.args.StandardRestore(empty)))
         found = {upgraded_weight_name(key): array for key, array in restored.items()}
         if like is None:
             return traverse_util.unflatten_dict(found, sep="/")
         wanted = {key: leaf.shape for key, leaf in _by_name(like).items()}
         for key in sorted({*found, *wanted}):
-            shape = np.shape(found[key]) if key in found else None
-            if shape != wanted.get(key):
+            saved, needed = np.shape(found[key]) if key in found else None, wanted.get(key)
+            if saved != needed:
+                has, needs = ("none" if s is None else f"shape {s}" for s in (saved, needed))
                 raise SggError(
-                    f"{place}: {key} has shape {shape}, but the config needs {wanted.get(key)}"
+                    f"{place}: cannot read {name}; for {key} it has {has}, and the run's config "
+                    f"needs {needs}"
                 )
         return jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
 

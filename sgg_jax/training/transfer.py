@@ -22,6 +22,7 @@ from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.held_out import TrainingScenes
 
 _log = logging.getLogger(__name__)
+_LEAST_SHARE = 0.01  # a bias or two fits any model by chance
 Rows = Int[np.ndarray, " rows"]  # for each new row, the old one that it comes from, or -1
 
 
@@ -76,12 +77,13 @@ class EarlierRun:
             taken = old[path][np.ix_(*(r[k] for (r, _), k in zip(rows, known, strict=True)))]
             new[path][np.ix_(*known)] = taken
             carried += taken.size
-        if not carried:
+        share = carried / sum(new[path].size for path in new.keys() - counted)
+        if share < _LEAST_SHARE:
             raise SggError(
-                f"init_from: no weight of {self._folder.path} fits this model; use the config that "
-                "it trained with"
+                f"init_from: almost no weight of {self._folder.path} fits this model; use the "
+                "config that it trained with"
             )
-        self._report(carried / sum(new[path].size for path in new.keys() - counted), names, unfit)
+        self._report(share, names, unfit)
         if spec != self._record.features:
             _log.warning(
                 "init_from: it read %s, and this store has %s", self._record.features, spec
