@@ -1,4 +1,4 @@
-"""Extraction from JPEG files to features in memory, with random weights of the real sizes."""
+"""Extraction from JPEG files to features in memory, with random weights or the hub's."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -17,18 +17,24 @@ from sgg_jax._internal.devices import Devices, Lane
 from sgg_jax.config.schema import Precision
 from sgg_jax.data.photos import photos_in
 from sgg_jax.data.scenes import Scene
-from sgg_jax.features.extractors import MAX_DETECTIONS, Extractor, ImageFeatures
-from sgg_jax.features.loading import network_for
+from sgg_jax.features.extractors import Extractor, ImageFeatures
+from sgg_jax.features.loading import load_network, network_for
 from sgg_jax.features.weights import Kind
 
+MAX_DETECTIONS = 80
 # Each workload's network, and how many unions of its own detections it computes, if it detects.
 WORKLOADS: dict[str, tuple[Kind, int | None]] = {
     "resnet50": ("resnet", None),
+    "vgg16": ("vgg16", None),
+    "dinov2": ("dinov2", None),
+    "owlvit+dinov2": ("owlvit+dinov2", None),
+    "owlvit+dinov2/sgdet": ("owlvit+dinov2", 64),
     "detector": ("faster-rcnn", None),
     "relation": ("relation-heads", None),
     "detector/sgdet": ("faster-rcnn", 64),
     "detector/sgdet/every-union": ("faster-rcnn", MAX_DETECTIONS**2),
 }
+_FROM_THE_HUB = "vgg16", "dinov2", "owlvit+dinov2"
 _SIZES = (500, 375), (500, 333), (500, 375), (375, 500)  # Visual Genome's commonest
 
 
@@ -45,7 +51,11 @@ def random_photos(folder: Path) -> list[Scene]:
 
 def extraction(name: str, precision: Precision) -> Callable[[Sequence[Scene]], list[object]]:
     kind, unions = WORKLOADS[name]
-    extractor = Extractor(network_for(random_weights(kind, precision)), VOCABULARY)
+    if kind in _FROM_THE_HUB:
+        network = load_network(kind, None, precision, classes=VOCABULARY.objects)
+    else:
+        network = network_for(random_weights(kind, precision))
+    extractor = Extractor(network, VOCABULARY)
     detector = extractor.detector("own", MAX_DETECTIONS) if unions else None
 
     def sampler(scene: Scene) -> np.ndarray:

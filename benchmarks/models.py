@@ -39,7 +39,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    **{name: Workload(name) for name in ("dist", *_WITH_TDE, "kern", "penet")},
+    **{name: Workload(name) for name in ("dist", *_WITH_TDE, "kern", "penet", "smn")},
     **{f"{name}/pum": Workload(name, _PUM) for name in ("dist", *_WITH_TDE, "kern", "penet")},
     **{f"{name}/tde": Workload(name, _TDE) for name in _WITH_TDE},
     **{f"{name}/tde/pum": Workload(name, _TDE | _PUM) for name in _WITH_TDE},
@@ -66,7 +66,7 @@ class _Trainer:
         parts, split = Parts(settings), store["train"]
         self.model = model = parts.model(data_info(settings, split))
         self.state = self.devices.replicate(initial_state(initial_variables(model, 0), settings))
-        self.step = build_step(model, settings, self.devices, supervised(parts, model, split))
+        self.step = build_step(model, settings, self.devices, supervised(parts, model, None))
         sampler = parts.built("sampler", model.data)
         self.batches = TrainingBatches(split, settings, sampler, self.devices)
 

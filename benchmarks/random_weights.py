@@ -4,8 +4,8 @@ import numpy as np
 from workloads import FEATURE_DIM, VOCABULARY
 
 from sgg_jax.config.schema import Precision
-from sgg_jax.features.parameters import RELATION
 from sgg_jax.features.weights import Kind, Weights
+from sgg_jax.interop.convnets import RELATION
 
 _CHANNELS, _ASPECTS = 256, np.array([0.2323, 0.6337, 1.2848, 3.1509])
 

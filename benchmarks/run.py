@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import extraction
+import finetuning
 import jax
 import models
 import scoring
@@ -34,6 +35,7 @@ def start_up_figures(_: int) -> Figures:
 WORKLOADS: dict[str, Callable[[int], Figures]] = {
     **{name: partial(models.model_figures, name) for name in models.WORKLOADS},
     **{f"extract/{name}": partial(extraction.figures, name) for name in extraction.WORKLOADS},
+    **{name: partial(finetuning.figures, name) for name in finetuning.WORKLOADS},
     "store": models.store_figures,
     "metrics": scoring.metrics_figures,
     "file": scoring.file_figures,

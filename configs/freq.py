@@ -1,6 +1,6 @@
 """FREQ, the baseline that counts predicates for each pair of classes and trains no further.
 
-    python train.py --config configs/freq.py[:small|:demo] --config.data=STORE
+    python train.py --config configs/freq.py[:small|:demo|:vgg] --config.data=STORE
 
 docs/results.md has its scores and run times.
 """
@@ -11,4 +11,5 @@ from sgg_jax.config import preset_config
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return preset_config(preset, {"model.head": "frequency"}, paper={}, small={})
+    vgg = {"sgdet.nms": "per_class"}
+    return preset_config(preset, {"model.head": "frequency"}, paper={}, small={}, vgg=vgg)

@@ -1,6 +1,6 @@
 """Iterative Message Passing (Xu et al., 2017).
 
-    python train.py --config configs/imp.py[:small|:demo] --config.data=STORE
+    python train.py --config configs/imp.py[:small|:demo|:vgg] --config.data=STORE
 
 docs/results.md has its scores and run times.
 """
@@ -18,10 +18,20 @@ PAPER = {
     "batch_size": 12,
     "model.hidden_dim": 512,
     "model.rounds": 3,
+    "model.roi_rate": 0.1,  # with `finetune`
     "optimizer.name": "sgd",
     "optimizer.rate_per_image": 1e-3,
     "optimizer.weight_decay": 1e-4,
     "optimizer.schedule": "plateau",
+}
+# The uncertainty paper's setting, with the VGG16 detector. These change PAPER.
+VGG = {
+    "steps": 192_000,  # 20 epochs of VG150
+    "batch_size": 6,
+    "optimizer.patience": 3,
+    "optimizer.max_decays": 1,
+    "validation.every": 9600,
+    "sgdet.nms": "per_class",
 }
 # Chosen on validation data.
 SMALL = {
@@ -42,4 +52,4 @@ SMALL = {
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return preset_config(preset, MODEL, PAPER, SMALL)
+    return preset_config(preset, MODEL, PAPER, SMALL, VGG)

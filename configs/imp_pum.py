@@ -1,6 +1,6 @@
 """Iterative Message Passing (Xu et al., 2017), with PUM.
 
-    python train.py --config configs/imp_pum.py[:small|:demo] --config.data=STORE
+    python train.py --config configs/imp_pum.py[:small|:demo|:vgg] --config.data=STORE
 
 docs/results.md has its scores and run times.
 """

@@ -1,6 +1,6 @@
 """KERN (Chen et al., 2019).
 
-    python train.py --config configs/kern.py[:small|:demo] --config.data=STORE
+    python train.py --config configs/kern.py[:small|:demo|:vgg] --config.data=STORE
 
 docs/results.md has its scores and run times.
 """
@@ -28,6 +28,11 @@ PAPER = {
     "sampling.max_related": 64,
     "validation.every": 28_800,
 }
+# The uncertainty paper's setting, with the VGG16 detector. These change PAPER.
+VGG = {
+    "model.roi_rate": 0.1,
+    "sgdet.nms": "per_class",
+}
 # Chosen on validation data.
 SMALL = {
     "steps": 4000,
@@ -49,4 +54,4 @@ SMALL = {
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return preset_config(preset, MODEL, PAPER, SMALL)
+    return preset_config(preset, MODEL, PAPER, SMALL, VGG)

@@ -1,6 +1,6 @@
 """KERN (Chen et al., 2019), with PUM.
 
-    python train.py --config configs/kern_pum.py[:small|:demo] --config.data=STORE
+    python train.py --config configs/kern_pum.py[:small|:demo|:vgg] --config.data=STORE
 
 docs/results.md has its scores and run times.
 """

@@ -1,6 +1,6 @@
 """ResCAGCN (Yang et al., 2021).
 
-    python train.py --config configs/rescagcn.py[:small|:demo] --config.data=STORE
+    python train.py --config configs/rescagcn.py[:small|:demo|:vgg] --config.data=STORE
 
 docs/results.md has its scores and run times.
 """
@@ -29,6 +29,10 @@ PAPER = {
     "sampling.max_related": 64,
     "validation.every": 7200,
 }
+# The uncertainty paper's setting, with the VGG16 detector. These change PAPER.
+VGG = {
+    "model.roi_rate": 0.1,
+}
 # Chosen on validation data.
 SMALL = {
     "steps": 3000,
@@ -49,4 +53,4 @@ SMALL = {
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return preset_config(preset, MODEL, PAPER, SMALL)
+    return preset_config(preset, MODEL, PAPER, SMALL, VGG)

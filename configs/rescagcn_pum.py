@@ -1,6 +1,6 @@
 """ResCAGCN (Yang et al., 2021), with PUM.
 
-    python train.py --config configs/rescagcn_pum.py[:small|:demo] --config.data=STORE
+    python train.py --config configs/rescagcn_pum.py[:small|:demo|:vgg] --config.data=STORE
 
 docs/results.md has its scores and run times.
 """

@@ -1,6 +1,6 @@
 """VCTree, supervised (Tang et al., 2019).
 
-    python train.py --config configs/vctree.py[:small|:demo] --config.data=STORE
+    python train.py --config configs/vctree.py[:small|:demo|:vgg] --config.data=STORE
 
 docs/results.md has its scores and run times.
 """
@@ -23,6 +23,16 @@ PAPER = {
     "optimizer.weight_decay": 1e-4,
     "optimizer.schedule": "plateau",
 }
+# The uncertainty paper's setting, with the VGG16 detector. These change PAPER.
+VGG = {
+    "steps": 230_000,  # 20 epochs of VG150
+    "batch_size": 5,
+    "model.roi_rate": 0.1,
+    "optimizer.rate_per_image": 1e-4,
+    "optimizer.decay": 0.5,
+    "sgdet.nms_overlap": 0.5,
+    "validation.every": 11_500,
+}
 # Chosen on validation data.
 SMALL = {
     "steps": 3000,
@@ -43,4 +53,4 @@ SMALL = {
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return preset_config(preset, MODEL, PAPER, SMALL)
+    return preset_config(preset, MODEL, PAPER, SMALL, VGG)

@@ -1,6 +1,6 @@
 """VCTree with hybrid learning: supervised training, then reinforcement of the tree.
 
-    python train.py --config configs/vctree_hl.py[:small|:demo] --config.data=STORE
+    python train.py --config configs/vctree_hl.py[:small|:demo|:vgg] --config.data=STORE
 
 docs/results.md has its scores and run times.
 """
@@ -11,6 +11,7 @@ from sgg_jax.config import load_config, overridden
 
 REINFORCEMENT = {
     "paper": {"reinforcement.steps": 20_000, "reinforcement.batch_size": 1},
+    "vgg": {"reinforcement.steps": 20_000, "reinforcement.batch_size": 1},
     "small": {"reinforcement.steps": 500, "reinforcement.batch_size": 16},
     "demo": {"reinforcement.steps": 100, "reinforcement.batch_size": 16},
 }

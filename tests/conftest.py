@@ -5,8 +5,18 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
-from helpers import random_records, tiny_config, write_dataset
+from helpers import (
+    OBJECTS,
+    SIZES,
+    random_records,
+    tiny_config,
+    tiny_resnet,
+    write_dataset,
+    write_lines,
+)
+from PIL import Image, ImageDraw
 
 import sgg_jax
 from sgg_jax._internal.devices import Devices
@@ -82,6 +92,27 @@ def dataset(tmp_path_factory):
     sizes = {"train": 48, "val": 8, "test": 12}
     splits = {name: random_records(n, seed) for seed, (name, n) in enumerate(sizes.items())}
     return write_dataset(tmp_path_factory.mktemp("dataset"), **splits)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """A dataset in which each class has a colour, and a detector that is nearly right."""
+    folder, colours = tmp_path_factory.mktemp("photos"), ["red", "lime", "blue", "yellow", "white"]
+    splits = {n: random_records(c, s, 3) for s, (n, c) in enumerate(SIZES.items())}
+    (folder / "images").mkdir()
+    for record in (record for records in splits.values() for record in records):
+        image, record["file"] = Image.new("RGB", (640, 480)), f"images/{record['image_id']}.jpg"
+        for box, label in zip(record["boxes"], record["labels"], strict=True):
+            ImageDraw.Draw(image).rectangle(box, colours[OBJECTS.index(label)])
+        image.save(folder / record["file"])
+    lines = [
+        {**r, "boxes": (np.array(r["boxes"]) + 1).tolist(), "scores": [0.9] * len(r["boxes"])}
+        for records in splits.values()
+        for r in records
+    ]
+    write_lines(folder / "detections.jsonl", lines)
+    tiny_resnet(folder)
+    return write_dataset(folder, **splits)
 
 
 @pytest.fixture(scope="session")

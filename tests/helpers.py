@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import sgg_jax
 from sgg_jax.config.loading import overridden, settings_from, with_references
-from sgg_jax.config.schema import LossSettings, Settings, checked
+from sgg_jax.config.schema import LossSettings, Settings, SgdetSettings, checked
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import candidate_pairs, every_scene
@@ -22,17 +22,24 @@ from sgg_jax.data.store.opening import open_store
 from sgg_jax.losses.cross_entropy import cross_entropy
 from sgg_jax.losses.supervised import supervised_loss
 from sgg_jax.models.assembly import Parts
+from sgg_jax.models.interface import DataInfo
 from sgg_jax.models.variables import initial_variables
 from sgg_jax.training.batches import TrainingBatches
 from sgg_jax.training.monitor import Monitor
+from sgg_jax.training.objective import supervised
+from sgg_jax.training.sides import flips_for
 from sgg_jax.training.starting import data_info
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(os.environ.get("SGG_GOLDEN") or ROOT / "tests/parity/golden")
 # Another set of reference outputs may have only the models.
-DETECTOR = (GOLDEN if (GOLDEN / "detector").is_dir() else ROOT / "tests/parity/golden") / "detector"
+DETECTOR, VGG_DETECTOR = (
+    (GOLDEN if (GOLDEN / name).is_dir() else ROOT / "tests/parity/golden") / name
+    for name in ("detector", "vgg-detector")
+)
 SHIPPED = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
 OBJECTS = ["cat", "dog", "hat", "man", "table"]
+SIZES = {"train": 8, "val": 2, "test": 3}  # of the dataset with photos
 PREDICATES = ["above", "left of", "near"]
 
 
@@ -94,6 +101,16 @@ def new_model(config):
     settings = settings_from(config)
     model = Parts(settings).model(data_info(settings, open_store(settings.data)["train"]))
     return model, initial_variables(model, seed=0)
+
+
+def objective_of(config, model, split):
+    settings = settings_from(config)
+    return supervised(Parts(settings), model, flips_for(settings, split))
+
+
+def data_with(task, **rules):
+    """For a function that reads only the task and its rules."""
+    return DataInfo(None, None, task, sgdet=SgdetSettings(**rules))
 
 
 def training_batches(split, settings, devices, rewarded=False):
@@ -162,6 +179,56 @@ def tiny_resnet(folder, seed=0):
         layer(f"layer{stage}.0.conv{number}", f"layer{stage}.0.bn{number}", 4, 4, 3, 3)
     save_file({k: np.float32(v) for k, v in state.items()}, folder / "resnet.safetensors")
     return folder / "resnet.safetensors"
+
+
+def tiny_vits(folder):
+    """Writes a narrow OWL-ViT and DINOv2 as on the hub, and returns their folders by name."""
+    import torch
+    import transformers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    torch.manual_seed(0)
+    letters = sorted(ByteLevel.alphabet())
+    words = [
+        *letters,
+        *(f"{x}</w>" for x in letters),
+        "ph",
+        "pho",
+        "<|startoftext|>",
+        "<|endoftext|>",
+    ]
+    tower = {
+        "hidden_size": 128,
+        "intermediate_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    text = {
+        **tower,
+        "vocab_size": len(words),
+        "bos_token_id": len(words) - 2,
+        "eos_token_id": len(words) - 1,
+    }
+    owl = transformers.OwlViTConfig(
+        text_config=text,
+        vision_config={**tower, "image_size": 48, "patch_size": 8},
+        projection_dim=128,
+    )
+    dino = transformers.Dinov2Config(
+        hidden_size=8, num_hidden_layers=2, num_attention_heads=1, image_size=20, patch_size=4
+    )
+    models = {
+        "owlvit": transformers.OwlViTForObjectDetection(owl),
+        "dinov2": transformers.Dinov2Model(dino),
+    }
+    for name, model in models.items():
+        with torch.no_grad():
+            for key, weight in model.named_parameters():
+                weight.normal_(float("norm" in key and "weight" in key), 0.05)
+        model.save_pretrained(folder / name)
+    (folder / "owlvit/vocab.json").write_text(json.dumps({x: n for n, x in enumerate(words)}))
+    (folder / "owlvit/merges.txt").write_text("#version: 0.2\np h\nph o\n")
+    return {name: folder / name for name in models}
 
 
 def checkpoint_vocabulary(folder):

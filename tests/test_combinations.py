@@ -1,18 +1,14 @@
 """Every encoder with every head, loss and task, traced but not compiled; and pairs in blocks."""
 
-import itertools
-
 import jax
 import numpy as np
 import pytest
-from helpers import assert_trees_close, first_batch, new_model, tiny_config
+from helpers import assert_trees_close, first_batch, new_model, objective_of, tiny_config
 
 from sgg_jax._internal.devices import AXIS
-from sgg_jax.config.loading import settings_from
 from sgg_jax.config.schema import Effect
 from sgg_jax.data.store.opening import open_store
-from sgg_jax.models.assembly import BUILT_IN, Parts
-from sgg_jax.training.objective import supervised
+from sgg_jax.models.assembly import BUILT_IN
 
 HEADS = [
     (name, head)
@@ -31,17 +27,16 @@ LOSSES = [
 def test_every_task_and_loss_gives_one_number_and_a_score_for_each_pair(store, encoder, head):
     split, plain = open_store(store)["train"], jax.device_get(first_batch(store, 2)[1])
     pairs, objects = len(plain.pair_mask), len(plain.labels)
-    built = {}
-    for task, loss in itertools.product(("predcls", "sgcls", "sgdet"), LOSSES):
+    # Over its three heads, an encoder gets each loss in each task.
+    losses = np.roll(LOSSES, ("own", "causal", "mlp").index(head))
+    for task, loss in zip(("predcls", "sgcls", "sgdet"), losses, strict=True):
         config = tiny_config(store, {"task": task, "model.head": head, **loss}, f"{encoder}:small")
-        if (kind := (task == "predcls", config.pum.enabled)) not in built:
-            built[kind] = new_model(config)
-        model, variables = built[kind]
+        model, variables = new_model(config)
         batch = plain._replace(
             boxes_per_class=np.zeros((objects, 6, 4), np.float32) if task == "sgdet" else None,
             recall_shares=np.zeros((pairs, 4), np.float32) if "loss.predicates" in loss else None,
         )
-        objective = supervised(Parts(settings_from(config)), model, split)
+        objective = objective_of(config, model, split)
         on_one_device = jax.vmap(objective, None, axis_name=AXIS, axis_size=1)
         assert jax.eval_shape(on_one_device, variables, batch, jax.random.key(0))[0].shape == (1,)
         if config.pum.enabled:

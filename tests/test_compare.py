@@ -97,6 +97,7 @@ def test_the_command_goes_on_from_what_is_stored(compared, odd_store, command, m
     assert found == pytest.approx(last.gain_over(comparison.rows[0], "mR@50"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stopped_comparison_ends_as_an_unbroken_one(compared, odd_store, tmp_path, monkeypatch):
     options = {"seeds": [0], "changes": {"data": odd_store}, "samples": 3}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -6,12 +6,25 @@ from helpers import ROOT, SHIPPED, tiny_config
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config.loading import PRESETS, fusion_config, overridden, settings_from
+from sgg_jax.config.loading import fusion_config, overridden, settings_from
 from sgg_jax.config.schema import flattened
 from sgg_jax.fusion import FUSIONS
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("task", ["predcls", "sgdet"])
+@pytest.mark.parametrize(
+    "name", [n for n in SHIPPED if n.startswith(("imp", "smn", "kern", "vctree", "rescagcn"))]
+)
+def test_the_uncertainty_papers_rows_have_its_protocol(name, task):
+    settings = settings_from(overridden(sgg_jax.load_config(f"{name}:vgg"), {"task": task}))
+    assert (settings.finetune, settings.sampling.flips) == ("heads", True)
+    assert (settings.model.roi_rate, settings.pum.enabled) == (0.1, name.endswith("_pum"))
+    rules = settings.sgdet.pairs, settings.sgdet.max_pairs, settings.sgdet.matches
+    assert rules == (("overlapping", 64, 1) if task == "sgdet" else ("all", None, 4))
+    assert settings_from(sgg_jax.load_config("freq:vgg")).finetune == "none"
+
+
+@pytest.mark.parametrize("preset", ["paper", "small", "demo"])
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_shipped_config_is_valid(name, preset):
     settings = settings_from(sgg_jax.load_config(f"{ROOT}/configs/{name}.py:{preset}"))
@@ -137,7 +150,10 @@ def test_text_from_a_command_line_takes_the_keys_type():
 
 
 @pytest.mark.usefixtures("only_one_device")
-@pytest.mark.parametrize("fusion", ["gate", "two_input_dist", "mfh"])
+@pytest.mark.parametrize(
+    "fusion",
+    ["mfh", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gate", "two_input_dist"))],
+)
 def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device, fusion):
     changes = {"model.fusion": fusion, "validation.effect": "none"}
     changes |= {} if fusion == "gate" else {"model.merge_dim": 16}

@@ -17,6 +17,7 @@ from helpers import (
     assert_trees_close,
     first_batch,
     new_model,
+    objective_of,
     random_records,
     tiny_config,
     write_dataset,
@@ -27,7 +28,6 @@ from scipy.special import log_softmax, softmax
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config.loading import settings_from
 from sgg_jax.config.schema import replaced
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
@@ -41,7 +41,6 @@ from sgg_jax.losses.debiasing import STRENGTHS, adjusted_scores, rarity_weights
 from sgg_jax.models.assembly import Parts
 from sgg_jax.models.heads.mlp import mixed
 from sgg_jax.training.flips import flipped
-from sgg_jax.training.objective import supervised
 from sgg_jax.training.sides import NO_FLIP, FlipTargets, find_flip_targets, flip_names
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
@@ -108,7 +107,7 @@ def test_the_curve_is_each_strengths_own_evaluation_and_auto_takes_its_validatio
         run.adjusted(2)
 
 
-@pytest.mark.parametrize("name", ["freq:small", "best:small"])
+@pytest.mark.parametrize("name", ["freq:small", pytest.param("best:small", marks=pytest.mark.slow)])
 def test_a_run_keeps_its_chosen_strength_and_needs_no_store_for_it(name, tmp_path, command):
     splits = {"train": random_records(200, 0), "val": random_records(40, 1)}
     for record in splits["train"][60:]:
@@ -155,7 +154,7 @@ def test_the_losses_against_plain_numpy(store, name):
     pairs = sample_pairs(scene, matched, np.random.default_rng(0), 99, 99)
     item = Item(0, Example(scene, features), pairs, recall_shares(scene, matched, pairs, 3, 4))
     batch = pack([[item]], Shape(1, 8, 8, 8), split.spec, len(OBJECTS) + 1)
-    objective = supervised(Parts(settings_from(config)), model, split)
+    objective = objective_of(config, model, split)
     losses = jax.pmap(lambda b: objective(variables, b, jax.random.key(0))[1][0], "devices")
 
     logits = jax.jit(model.apply)(variables, jax.tree.map(lambda x: x[0], batch))[0][:6]
@@ -302,6 +301,7 @@ def test_a_strength_is_used_only_under_the_effect_and_fusion_that_it_was_chosen_
         moved.predict(scene, "none")
 
 
+@pytest.mark.slow
 def test_the_recommended_recipe_resumes_bit_for_bit(store, tmp_path, one_cpu, monkeypatch):
     config = tiny_config(store, name="best:small")
     whole = sgg_jax.train(config, tmp_path / "whole", one_cpu)

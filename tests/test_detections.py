@@ -5,7 +5,15 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from helpers import OBJECTS, packed_scenes, read_lines, tiny_config, write_dataset, write_lines
+from helpers import (
+    OBJECTS,
+    data_with,
+    packed_scenes,
+    read_lines,
+    tiny_config,
+    write_dataset,
+    write_lines,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
@@ -73,6 +81,30 @@ def test_a_relation_draws_four_of_its_matches_in_proportion_to_their_overlap():
     assert recall_shares(truth, matched, chosen, 6, 4).sum(axis=0) == pytest.approx([0, 0, 0, 0.8])
 
 
+LATE, PER_CLASS = data_with("sgdet"), data_with("sgdet", nms="per_class", nms_overlap=0.3)
+labels_of = jax.jit(final_labels, static_argnums=0)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(0, 7), min_size=3, max_size=3), st.integers(0, 999))
+def test_labels_by_per_class_nms_against_a_plain_loop(sizes, seed):
+    random = np.random.default_rng(seed)
+    logits, corners = random.normal(size=(24, 9)), random.uniform(0, 20, (24, 9, 2))
+    boxes, scores = np.concatenate([corners, corners + 20], axis=-1), softmax(logits, axis=1)
+    batch = packed_scenes(sizes, 24)._replace(boxes_per_class=boxes)
+    surviving = np.zeros_like(scores)
+    for end, size, label in (
+        (e, s, c) for e, s in zip(np.cumsum(sizes), sizes, strict=True) for c in range(9)
+    ):
+        kept = []
+        for row in sorted(range(end - size, end), key=lambda row: -scores[row, label]):
+            if (iou(boxes[kept, label], boxes[row, label]) <= 0.3).all():
+                kept.append(row)
+        surviving[kept, label] = scores[kept, label]
+    expected, real = surviving[:, 1:].argmax(axis=1) + 1, slice(sum(sizes))
+    assert labels_of(PER_CLASS, logits, batch)[real].tolist() == expected[real].tolist()
+
+
 @settings(max_examples=30)
 @given(st.lists(st.integers(0, 7), min_size=3, max_size=3), st.integers(0, 999))
 def test_late_nms_against_a_plain_loop(sizes, seed):
@@ -82,7 +114,7 @@ def test_late_nms_against_a_plain_loop(sizes, seed):
         random.uniform(0, 9, (24, 9, 2)),
     )
     boxes = np.concatenate([corners, corners + 20], axis=-1)
-    labels = jax.jit(final_labels)(logits, packed_scenes(sizes, 24)._replace(boxes_per_class=boxes))
+    labels = labels_of(LATE, logits, packed_scenes(sizes, 24)._replace(boxes_per_class=boxes))
     for size, end in zip(sizes, np.cumsum(sizes), strict=True):
         left = {(r, c): softmax(logits[r])[c] for r in range(end - size, end) for c in range(1, 9)}
         while left:

@@ -8,6 +8,7 @@ import pytest
 from helpers import (
     assert_trees_close,
     new_model,
+    objective_of,
     random_records,
     tiny_config,
     training_batches,
@@ -22,9 +23,9 @@ from sgg_jax.config.schema import Effect
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.splits import Evaluator
-from sgg_jax.models.assembly import Parts
-from sgg_jax.training.objective import supervised
 from sgg_jax.training.step import build_step, initial_state
+
+SLOW = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -32,9 +33,11 @@ from sgg_jax.training.step import build_step, initial_state
     [
         pytest.param("dist_pum", "sgcls", 20, id="uneven shards, dropout, PUM and sampled pairs"),
         pytest.param("dist", "predcls", 5, id="some devices get no image"),
-        pytest.param("vctree", "sgdet", 20, id="trees, sampled labels and detections"),
-        pytest.param("transformer", "sgcls", 20, id="attention and its dropout"),
-        pytest.param("best", "sgdet", 20, id="flips, weighted targets and the MLP's dropout"),
+        pytest.param("vctree", "sgdet", 20, id="trees, sampled labels and detections", marks=SLOW),
+        pytest.param("transformer", "sgcls", 20, id="attention and its dropout", marks=SLOW),
+        pytest.param(
+            "best", "sgdet", 20, id="flips, weighted targets and the MLP's dropout", marks=SLOW
+        ),
         pytest.param("kern", "sgcls", 20, id="sums within an image"),
     ],
 )
@@ -64,7 +67,7 @@ def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
     def train_and_evaluate(count):
         devices = Devices(jax.devices("cpu")[:count])
         assert len(devices) == count
-        step = build_step(model, settings, devices, supervised(Parts(settings), model, train))
+        step = build_step(model, settings, devices, objective_of(config, model, train))
         state = initial_state(start, settings)
         state, scalars = devices.replicate(jax.device_get(state)), []
         for batch in training_batches(train, settings, devices).after(0):

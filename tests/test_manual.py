@@ -36,6 +36,7 @@ def commands(page):
     ]
 
 
+@pytest.mark.slow
 def test_the_readmes_commands(command, dataset, request):
     Path("DATASET").symlink_to(dataset)
     Path("configs").symlink_to(ROOT / "configs")
@@ -105,12 +106,14 @@ def test_the_tutorial_shows_the_examples_code_and_its_commands_work(command, sto
     assert "my_method:demo" in Path("comparison/comparison.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_comparison():
     exec(*examples("evaluating.md"), names := {})
     assert names["adjusted"].gain_over(names["plain"], "mR@100").low > 0
     assert Path("comparison/comparison.html").exists()
 
 
+@pytest.mark.slow
 def test_the_python_example():
     exec(*examples("python.md"), names := {})
     frequency = sgg_jax.train(sgg_jax.load_config("freq:demo"), "freq").evaluate("val")

@@ -3,10 +3,12 @@
 import re
 
 import nbformat
+import pytest
 from helpers import ROOT
 from nbclient import NotebookClient
 
 
+@pytest.mark.slow
 def test_the_tour(tmp_path, monkeypatch):
     # It trains for long enough that optimised code pays.
     for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):

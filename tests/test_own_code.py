@@ -62,6 +62,7 @@ def test_a_run_keeps_its_fusion_when_the_file_is_edited_or_gone(mine, store, com
     np.testing.assert_array_equal(scores(resumed), trained)
 
 
+@pytest.mark.slow
 def test_a_comparison_never_reuses_weights_under_edited_code(mine, store):
     changes = TINY | {"data": store, "steps": 2}
     options = {"seeds": [0], "changes": changes, "samples": 1}

@@ -16,9 +16,9 @@ import pytest
 from helpers import (
     DETECTOR,
     OBJECTS,
+    SIZES,
     assert_matches,
     checkpoint_vocabulary,
-    random_records,
     read_lines,
     tiny_config,
     tiny_resnet,
@@ -28,7 +28,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw
+from PIL import Image
 
 import sgg_jax
 from sgg_jax import SggError
@@ -40,12 +40,11 @@ from sgg_jax.data.scenes import FeatureSpec, Scene, union_rows
 from sgg_jax.data.store.layout import Contents, DetectionRoom
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.vocabulary import Vocabulary, read_vocabulary
-from sgg_jax.features.extractors import Extractor, ImageFeatures
-from sgg_jax.features.loading import load_network
-from sgg_jax.features.union_features import with_every_union
+from sgg_jax.features.extractors import Extractor
+from sgg_jax.features.loading import load_network, stored_network
+from sgg_jax.features.stored_photos import StoredPhotos
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
-SIZES = {"train": 8, "val": 2, "test": 3}
 UPRIGHT = np.kron([[0, 80, 160], [240, 120, 40]], np.ones((16, 16))).astype(np.uint8)
 # What a camera stores under each EXIF orientation.
 STORED = {
@@ -77,27 +76,6 @@ def test_every_kind_of_pixel_becomes_rgb(tmp_path, kind):
     np.testing.assert_allclose(read_photo(path), np.dstack([expected] * 3), atol=2)
 
 
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    """A dataset in which each class has a colour, and a detector that is nearly right."""
-    folder, colours = tmp_path_factory.mktemp("photos"), ["red", "lime", "blue", "yellow", "white"]
-    splits = {n: random_records(c, s, 3) for s, (n, c) in enumerate(SIZES.items())}
-    (folder / "images").mkdir()
-    for record in (record for records in splits.values() for record in records):
-        image, record["file"] = Image.new("RGB", (640, 480)), f"images/{record['image_id']}.jpg"
-        for box, label in zip(record["boxes"], record["labels"], strict=True):
-            ImageDraw.Draw(image).rectangle(box, colours[OBJECTS.index(label)])
-        image.save(folder / record["file"])
-    lines = [
-        {**r, "boxes": (np.array(r["boxes"]) + 1).tolist(), "scores": [0.9] * len(r["boxes"])}
-        for records in splits.values()
-        for r in records
-    ]
-    write_lines(folder / "detections.jsonl", lines)
-    tiny_resnet(folder)
-    return write_dataset(folder, **splits)
-
-
 def extract(photos, out, **options):
     options = {"detections": photos / "detections.jsonl", "training_pairs": 8, **options}
     return sgg_jax.extract_store(photos, photos / "resnet.safetensors", out, **options)
@@ -125,7 +103,8 @@ def test_evaluation_computes_the_unions_that_the_store_left_out(sampled, whole):
     store, expected = open_store(sampled, True), open_store(whole, True)
     assert store["train"].union_counts.max() == 8 and not store["test"].has_every_union
     for split in ("train", "test"):
-        completed = with_every_union(store, store[split], None)
+        photos = StoredPhotos(store, None, lambda: stored_network(store.extractor_weights(), ""))
+        completed = photos.examples(store[split], for_heads=False)
         for stored, found, full in zip(store[split], completed, expected[split], strict=True):
             np.testing.assert_array_equal(np.float16(found.features.union), full.features.union)
             rows = slice(None) if (r := stored.features.union_rows) is None else r
@@ -155,6 +134,7 @@ def test_several_devices_give_the_same_store(photos, sampled, tmp_path, monkeypa
     assert_same_stores(extract(photos, tmp_path), sampled)
 
 
+@pytest.mark.slow
 def test_photos_that_share_a_call_get_their_own_features(photos, tmp_path):
     network = load_network(
         str(DETECTOR / "model_final.pth"), checkpoint_vocabulary(tmp_path), "float32"
@@ -254,6 +234,7 @@ def test_a_bad_photo_is_named(photos, tmp_path, damage, message):
         extract(tmp_path / "copy", tmp_path / "store.h5")
 
 
+@pytest.mark.slow
 def test_sgdet_from_the_detectors_own_boxes_to_the_metrics(photos, tmp_path, command, one_device):
     dataset = shutil.copytree(photos, tmp_path / "dataset")
     names = json.loads(checkpoint_vocabulary(tmp_path).read_text())
@@ -285,8 +266,7 @@ def test_sgdet_from_the_detectors_own_boxes_to_the_metrics(photos, tmp_path, com
     # A PredCls model reads the detector's labels, so it gets only the boxes of its own classes.
     given_labels = replace(run, config=msgspec.structs.replace(run.config, task="predcls"))
     photo = read_photo(moved / "images/2000.jpg")
-    image_features = ImageFeatures(
-        run.inputs.extractor,
+    image_features = run.inputs.extractor.image_features(
         run.examples(photos=moved)[0].scene,
         photo,
         run.inputs.extractor.detector("own", 10),

@@ -101,6 +101,7 @@ def test_each_part_has_its_own_settings(store):
 
 
 @pytest.mark.usefixtures("only_one_device")
+@pytest.mark.slow
 def test_a_method_resumes_exactly_and_only_under_the_same_code(store, one_cpu, monkeypatch):
     changes = {"sampling.threshold": 0.5}
     whole = sgg_jax.train(mine(store, changes), "whole", one_cpu)

@@ -62,6 +62,7 @@ def validations(errors):
     return [line for line in errors.splitlines() if "validation R@" in line]
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_resume_as_one_does(sixteen, tmp_path):
     (first, before), (second, _) = finish(*pair(sixteen, tmp_path / "two", steps=2))
     assert not first & second and len(first | second) == 16 + 5

@@ -6,7 +6,14 @@ import signal
 import jax
 import numpy as np
 import pytest
-from helpers import after_step, assert_trees_close, new_model, tiny_config, training_batches
+from helpers import (
+    after_step,
+    assert_trees_close,
+    data_with,
+    new_model,
+    tiny_config,
+    training_batches,
+)
 
 import sgg_jax
 from sgg_jax._internal.devices import AXIS
@@ -36,7 +43,7 @@ def test_the_reward_is_the_evaluators_recall(store, batch, labels_given):
     scores = random.dirichlet(np.ones(4), len(batch.predicates)).astype(np.float32)
     logits = 3 * np.eye(6)[batch.labels] + random.normal(size=(len(batch.labels), 6))
     outputs = Outputs(scores, scores[None], None if labels_given else logits)
-    actual = reinforcement.recall(outputs, jax.device_put(batch), labels_given, depth=20)
+    actual = reinforcement.recall(outputs, jax.device_put(batch), data_with("sgcls"), depth=20)
 
     probabilities = np.eye(6)[batch.labels] if labels_given else np.array(jax.nn.softmax(logits))
     probabilities[:, 0] = 0
@@ -72,7 +79,7 @@ def test_the_loss_is_the_advantage_times_the_log_probability(store, batch):
     @jax.jit
     def rollout(rngs):
         outputs, sown = model.apply(variables, batch, rngs=rngs, mutable=EXPLORE)
-        return reinforcement.recall(outputs, batch, True), jax.tree.leaves(sown)
+        return reinforcement.recall(outputs, batch, model.data), jax.tree.leaves(sown)
 
     greedy, _ = rollout({})
     rollouts = [rollout({EXPLORE: one}) for one in jax.random.split(key, 3)]
@@ -82,6 +89,7 @@ def test_the_loss_is_the_advantage_times_the_log_probability(store, batch):
     assert not any(map(np.any, jax.tree.leaves(gradient)))
 
 
+@pytest.mark.slow
 def test_the_stage_starts_from_the_best_step_moves_only_the_scorer_and_resumes(
     store, tmp_path, one_cpu, monkeypatch
 ):

@@ -85,7 +85,8 @@ def last_state(workdir):
     return trees, json.loads((step / "progress/validated.json").read_text())
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kills", [20])
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(kills, tmp_path):
     write_dataset(tmp_path, train=random_records(30, 0, 4, 4), val=random_records(5, 1, 4, 4))
     options = TINY | {

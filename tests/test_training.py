@@ -117,7 +117,7 @@ def test_a_batch_with_no_pair_is_finite_and_its_state_is_donated(tmp_path, one_d
     model, variables = new_model(tiny_config(tmp_path, {"task": "sgcls"}))
     state, step = (
         one_device.replicate(initial_state(variables, settings)),
-        build_step(model, settings, one_device, supervised(Parts(settings), model, store["train"])),
+        build_step(model, settings, one_device, supervised(Parts(settings), model, None)),
     )
     items = [
         Item(i, example, candidate_pairs(example.scene)) for i, example in enumerate(store["train"])

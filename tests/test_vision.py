@@ -8,19 +8,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import DETECTOR, assert_matches
+from helpers import assert_matches
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.photos import read_photo
-from sgg_jax.data.scenes import Scene, network_size
-from sgg_jax.features import convolution, owlvit, weights
+from sgg_jax.data.scenes import FeatureMaps, Scene, network_size
+from sgg_jax.features import weights
 from sgg_jax.features.loading import load_network
-from sgg_jax.features.pooling import Pyramid, box_means, roi_align
 from sgg_jax.ops import nms
 from sgg_jax.ops.boxes import iou
+from sgg_jax.vision import layers as convolution
+from sgg_jax.vision.pooling import box_means, roi_align
 
 
 def blank(width, height):
@@ -43,7 +44,8 @@ def test_convolutions_against_pytorch(form, size, stride, groups):
 def test_roi_align_against_a_plain_loop():
     random, (rows, columns) = np.random.default_rng(0), (5, 6)
     maps = random.normal(size=(rows, columns + 2, 3)).astype(np.float32)  # two spare columns
-    pyramid = Pyramid(maps.reshape(-1, 3), *map(np.array, ([0], [8], [[columns, rows]], [0, 0])))
+    layout = [0], [8], [[columns, rows]], [[4.0, 4.0]], False
+    pyramid = FeatureMaps(maps.reshape(-1, 3), *map(np.array, layout))
     corners = random.uniform(-12, 25, (12, 2))
     boxes = np.hstack([corners, corners + random.uniform(0, 20, (12, 2))]).astype(np.float32)
 
@@ -62,15 +64,17 @@ def test_roi_align_against_a_plain_loop():
                 y1 + (row + 0.5) * max(y2 - y1, 1) / 14,
             )
             expected[:, row // 2, column // 2, index] += sample(x, y) / 4
-    assert_matches(jax.jit(roi_align)(pyramid, boxes, np.zeros(12, int)), expected)
+    assert_matches(jax.jit(roi_align)(pyramid, boxes, np.zeros(12, int)), expected.swapaxes(0, 3))
 
 
 @given(*[st.lists(st.integers(0, side - 1), min_size=2, max_size=2) for side in (24, 16)])
 def test_a_boxs_mean_is_that_of_its_pixels(xs, ys):
     maps, (x1, x2), (y1, y2) = np.arange(48.0).reshape(2, 4, 6) ** 1.5, sorted(xs), sorted(ys)
     pixels = maps.repeat(4, axis=1).repeat(4, axis=2)[:, y1 : y2 + 1, x1 : x2 + 1]
-    found = box_means(jax.numpy.array(maps), 4, jax.numpy.array([[x1, y1, x2, y2]], float))
-    assert_matches(found[:, 0], pixels.mean(axis=(1, 2)))
+    found = box_means(
+        jax.numpy.array(maps.transpose(1, 2, 0)), 4, jax.numpy.array([[x1, y1, x2, y2]], float)
+    )
+    assert_matches(found[0], pixels.mean(axis=(1, 2)))
 
 
 @settings(max_examples=12)
@@ -127,8 +131,9 @@ RESNET_18 = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128,
 
 @pytest.mark.parametrize(
     ("name", "config"),
-    [("resnet18", RESNET_18), pytest.param("resnet50", {}, marks=pytest.mark.slow)],
+    [("resnet18", RESNET_18), ("resnet50", {})],
 )
+@pytest.mark.slow
 def test_a_pretrained_resnet_matches_pytorch_on_a_real_photo(
     name, config, real_data, hub, one_device
 ):
@@ -143,23 +148,8 @@ def test_a_pretrained_resnet_matches_pytorch_on_a_real_photo(
         # In float32, PyTorch's own ResNet-50 is further than 1e-4 from the true values.
         model = transformers_resnet(weights.download(name), **config).double()
         stages = model(pixels[None], output_hidden_states=True).hidden_states[1:]
-    for ours, theirs in zip(jax.device_get(exact.look(photo, scene).maps), stages, strict=True):
-        assert_matches(ours[..., : theirs.shape[3]], theirs[0].numpy())
+    maps = jax.device_get(exact.look(photo, scene).maps)
+    for ours, theirs in zip(maps.values(), stages, strict=True):
+        assert_matches(ours[:, :, : theirs.shape[3]], theirs.permute(0, 2, 3, 1).numpy())
     fine, coarse = (net.objects(net.look(photo, scene), scene)[0] for net in (exact, rounded))
     assert np.linalg.norm(coarse - fine) < 0.05 * np.linalg.norm(fine)
-
-
-def test_owlvit_finds_what_its_own_forward_pass_does(hub):
-    photo, names = read_photo(DETECTOR / "image.png"), ["circle", "red square"]
-    found = owlvit.OwlVit(names)(photo, blank(*photo.size), limit=5)
-    processor = transformers.OwlViTProcessor.from_pretrained(owlvit.NAME)
-    model = transformers.OwlViTForObjectDetection.from_pretrained(owlvit.NAME)
-    with torch.no_grad():
-        text = [[f"a photo of a {name}" for name in names]]
-        outputs = model(**processor(text=text, images=photo, return_tensors="pt"))
-    [result] = processor.post_process_grounded_object_detection(outputs, 0, [photo.size[::-1]])
-    best, ours = result["scores"].argmax(), found.scores.argmax()
-    assert found.labels[ours] == result["labels"][best] + 1
-    assert found.scores[ours] == pytest.approx(result["scores"][best].item(), rel=1e-3)
-    expected = result["boxes"][best].numpy().clip(0, np.tile(photo.size, 2) - 1)
-    np.testing.assert_allclose(found.boxes[ours], expected, atol=0.1)

@@ -33,7 +33,10 @@ class Lane:
 
     @cached_property
     def _on_device(self) -> Any:
-        return jax.device_put(self._params, self._device)
+        return self.put(self._params)
+
+    def put(self, tree: Tree) -> Tree:
+        return jax.device_put(tree, self._device)
 
     def call(self, compiled: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         """Starts `compiled(params, ...)`. The lock keeps two threads from compiling the same."""

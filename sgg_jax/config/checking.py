@@ -22,6 +22,9 @@ _READ_BY_FREQ = (
     "adjustment.enabled",
     "adjustment.strength",
     "adjustment.metric",
+    "sgdet.pairs",
+    "sgdet.nms",
+    "sgdet.nms_overlap",
 )
 _READ_BY_SCHEDULE = {
     "plateau": {"patience", "threshold", "decay", "max_decays"},
@@ -111,7 +114,13 @@ def _ignored(settings: Settings, parts: Parts) -> Iterator[tuple[str, str]]:
 
     optimizer = settings.optimizer
     if settings.task != "sgdet":
-        yield "photos", "only SGDet reads photos"
+        yield from unread("sgdet", section("sgdet"), f"the task is {settings.task}")
+    if settings.task == "predcls":
+        yield "model.labels", "PredCls is given the labels"
+    if settings.finetune == "none":
+        yield "model.roi_head", "finetune is 'none'"
+        if settings.task != "sgdet":
+            yield "photos", "only SGDet and fine-tuning read photos"
     if not settings.adjustment.enabled:
         yield from unread("adjustment", section("adjustment"), "adjustment.enabled is false")
     if settings.adjustment.strength is not None:

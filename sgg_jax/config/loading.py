@@ -17,29 +17,49 @@ from sgg_jax.data import demo
 from sgg_jax.errors import SggError
 
 Changes = Mapping[str, Any]
-PRESETS = "paper", "small", "demo"
 _DEMO = {"data": demo.NAME, "steps": 600, "validation.every": 100}
+# What the uncertainty paper's models have in common, on the VGG16 detector.
+_VGG = {
+    "finetune": "heads",
+    "sampling.flips": True,
+    "sampling.max_pairs": 256,
+    "sampling.max_related": 64,
+    "sgdet.pairs": "overlapping",
+    "sgdet.matches": 1,
+    "sgdet.max_pairs": 64,
+    "sgdet.max_related": 16,
+    "sgdet.nms_overlap": 0.3,
+}
+_SOMETIMES_READ = "sgdet.", "model.roi_"  # a preset may set these for a task or for fine-tuning
 _LONGEST_CHANGES = 120  # a file's name may have 255 bytes
 
 
-def preset_config(preset: str | None, model: Changes, paper: Changes, small: Changes) -> ConfigDict:
+def preset_config(
+    preset: str | None, model: Changes, paper: Changes, small: Changes, vgg: Changes | None = None
+) -> ConfigDict:
     """Returns the default config, changed by dotted keys.
 
     Args:
-        preset: "paper" or None, "small", or "demo", which is "small" cut short, on generated data.
+        preset: "paper" or None, "small", "vgg", or "demo", which is "small" cut short, on generated
+            data.
         model: The changes for every preset.
         paper: The changes at full size.
         small: The changes for a model that trains in minutes on a laptop.
+        vgg: Further changes to `paper`, if the model is in the uncertainty paper's table.
     """
-    if preset and preset not in PRESETS:
-        raise SggError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
+    presets = {"paper": paper, "small": small, "demo": {**small, **_DEMO}}
+    if vgg is not None:
+        presets["vgg"] = {**paper, **_VGG, **vgg}
+    if preset and preset not in presets:
+        raise SggError(f"unknown preset {preset!r}; choose from {', '.join(presets)}")
     # Types are checked by `settings_from`, so that a part can be a name, a function or a class.
     config = ConfigDict(as_written(Settings()), type_safe=False).lock()
     for section in OPEN_SECTIONS:  # a part may add keys
         config[section].unlock()
-    sizes = {"small": small, "demo": {**small, **_DEMO}}.get(preset or "paper", paper)
-    overridden(config, {**model, **sizes})
-    _inherited(config).update(_DEMO if preset == "demo" else {})
+    changes = {**model, **presets[preset or "paper"]}
+    overridden(config, changes)
+    _inherited(config).update({k: v for k, v in changes.items() if k.startswith(_SOMETIMES_READ)})
+    _inherited(config).update({"demo": _DEMO, "vgg": _VGG}.get(preset or "paper", {}))
     return config
 
 

@@ -19,6 +19,7 @@ from sgg_jax.errors import SggError
 
 # The config key that names each kind of part.
 KEYS = {
+    "roi_head": "model.roi_head",
     "encoder": "model.encoder",
     "head": "model.head",
     "classifier": "model.classifier",

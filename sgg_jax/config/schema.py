@@ -42,6 +42,7 @@ class _WithOptions(_Section, frozen=True, kw_only=True):
 
 
 class ModelSettings(_WithOptions, frozen=True):
+    roi_head: str = "own"  # only with `finetune`
     encoder: str = "motifs"
     head: str = "causal"
     classifier: str = "own"
@@ -49,6 +50,8 @@ class ModelSettings(_WithOptions, frozen=True):
     precision: Precision = "bfloat16"
     word_vectors: str | None = None
     count_pairs: Literal["overlapping", "all"] = "overlapping"
+    # Who labels the boxes in SGCls and SGDet. Unless given, training chooses by the features.
+    labels: Literal["model", "detector"] | None = None
     related_pairs: Positive | None = None  # set by training, where the tables are sparse
 
 
@@ -111,6 +114,17 @@ class SamplingSettings(_WithOptions, frozen=True):
     flips: bool = False
 
 
+class SgdetSettings(_Section, frozen=True):
+    """The rules in which the papers' two lineages differ. The defaults are the fusion paper's."""
+
+    pairs: Literal["all", "overlapping"] = "all"
+    matches: Positive = 4  # the most pairs of detections that a relation trains
+    max_pairs: Positive | None = None  # these two replace those of `sampling`
+    max_related: Positive | None = None
+    nms: Literal["late", "per_class"] = "late"
+    nms_overlap: Annotated[float, Meta(gt=0, le=1)] = 0.5
+
+
 class ValidationSettings(_Section, frozen=True):
     every: Positive = 2000
     metric: Annotated[str, Meta(pattern=r"^(R|ngR|mR|ngmR|mR_pooled|A|F)@(20|50|100)$")] = "R@100"
@@ -138,6 +152,7 @@ class Settings(_Section, frozen=True):
     photos: str | None = None  # the store's dataset, if it has moved
     init_from: str | None = None  # a run whose weights this one starts from
     task: Task = "predcls"
+    finetune: Literal["none", "heads"] = "none"
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     steps: Positive = 50_000
     batch_size: Positive = 64
@@ -151,6 +166,7 @@ class Settings(_Section, frozen=True):
     reinforcement: ReinforcementSettings = ReinforcementSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     sampling: SamplingSettings = SamplingSettings()
+    sgdet: SgdetSettings = SgdetSettings()
     validation: ValidationSettings = ValidationSettings()
 
 

@@ -8,7 +8,15 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import Pairs
-from sgg_jax.data.scenes import Example, FeatureSpec, network_size, scene_seed, union_rows
+from sgg_jax.data.scenes import (
+    Example,
+    FeatureMaps,
+    FeatureSpec,
+    MapSpec,
+    network_size,
+    scene_seed,
+    union_rows,
+)
 
 
 class Batch(NamedTuple):
@@ -37,6 +45,7 @@ class Batch(NamedTuple):
     recall_shares: Float[Array, "pairs predicates"] | None  # where the loss needs every relation
     # In training, each predicate's weight in each pair's loss. By default it is one-hot.
     predicate_weights: Float[Array, "pairs predicates"] | None = None
+    maps: FeatureMaps | None = None  # for a model's own RoI heads, which then give the features
 
 
 class Item(NamedTuple):
@@ -96,7 +105,19 @@ def pack(
             items,
             spec,
         )
+    if first is not None and (maps := first.example.features.maps) is not None:
+        batch = batch._replace(maps=_packed_maps(shards, shape.images, maps))
     return batch
+
+
+def _packed_maps(shards: Sequence[Sequence[Item]], images: int, like: FeatureMaps) -> FeatureMaps:
+    spec = MapSpec(len(like.start), *like.cells.shape)
+    packed = spec.blank(len(shards), images, dtype=like.cells.dtype)
+    for device, items in enumerate(shards):
+        for image, item in enumerate(items):
+            for array, values in zip(packed, item.example.features.maps or (), strict=True):
+                array[device, image] = values
+    return packed
 
 
 def _fill(shard: Any, items: Sequence[Item], spec: FeatureSpec) -> None:

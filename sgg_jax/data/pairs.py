@@ -1,4 +1,4 @@
-"""Chooses the ordered pairs of a scene that a model sees, and their targets."""
+"""Chooses what a model trains on: the scenes, their ordered pairs, and the pairs' targets."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from sgg_jax.config.schema import SgdetSettings
 from sgg_jax.data.scenes import Scene, ordered_pairs, pair_rows
 from sgg_jax.ops.boxes import iou
 
 MATCH_IOU = 0.5
-PAIRS_PER_RELATION = 4
 
 
 class Pairs(NamedTuple):
@@ -47,6 +47,10 @@ def annotated_pairs(scene: Scene) -> Matched:
     return Matched(rows, Pairs(relations[:, ::2], relations[:, 1]), np.ones(len(rows)))
 
 
+def overlapping(scene: Scene, pairs: Int[np.ndarray, "pairs 2"]) -> Bool[np.ndarray, " pairs"]:
+    return iou(scene.boxes[pairs[:, 0]], scene.boxes[pairs[:, 1]]) > 0
+
+
 def assigned_labels(truth: Scene, detected: Scene) -> Int[np.ndarray, " objects"]:
     """Returns for each detection the label of the true box that it overlaps most, or else 0."""
     overlap = iou(truth.boxes[:, None], detected.boxes)
@@ -72,12 +76,13 @@ def sample_pairs(
     max_pairs: int,
     max_related: int,
     available: Bool[np.ndarray, " pairs"] | None = None,
+    matches: int = SgdetSettings().matches,
 ) -> Pairs:
     """Draws up to `max_related` matched pairs, and adds unmatched ones up to `max_pairs` in all.
 
-    Of a relation's many matches, a few are drawn, weighted by overlap. Of a pair's several
-    relations, one is drawn uniformly, counting repeated rows. Boxes labelled 0 are in no pair.
-    `available` limits the draw to some of the ordered pairs.
+    Of a relation's many matches, at most `matches` are drawn, weighted by overlap. Of a pair's
+    several relations, one is drawn uniformly, counting repeated rows. Boxes labelled 0 are in no
+    pair. `available` limits the draw to some of the ordered pairs.
     """
     pairs, predicates = candidate_pairs(scene)
     rows = pair_rows(matched.pairs.boxes, len(scene.boxes))
@@ -87,11 +92,11 @@ def sample_pairs(
         unmatched &= available
         rows, matched = rows[available[rows]], matched.only(available[rows])
     drawn = np.arange(len(rows))
-    if np.bincount(matched.relation).max(initial=0) > PAIRS_PER_RELATION:
+    if np.bincount(matched.relation).max(initial=0) > matches:
         # Taking the smallest exponential samples gives a weighted draw without replacement.
         drawn = np.lexsort((random.exponential(1 / matched.overlap), matched.relation))
         place = np.arange(len(drawn)) - np.searchsorted(matched.relation, matched.relation)
-        drawn = drawn[place < PAIRS_PER_RELATION]
+        drawn = drawn[place < matches]
     drawn = drawn[random.permutation(len(drawn))]
     # Where an index repeats, NumPy keeps the last value.
     predicates[rows[drawn]] = matched.pairs.predicates[drawn]

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from sgg_jax.errors import SggError
 
@@ -17,6 +17,9 @@ ImageId = int | str
 Count = TypeVar("Count", int, np.ndarray)
 # Extractor names for a user's own features. With the second, the unions are layout features.
 USERS_UNIONS, USERS_BOXES = "user", "user and layout"
+# Extractors whose features end in the layout features. A flip changes no others of the first two.
+_UNSIDED = "layout", "resnet"
+_WITH_LAYOUT = *_UNSIDED, "dinov2", "owlvit", "owlvit+dinov2", "plug-in"
 _UNSCALED = np.ones(4, np.float32)
 
 
@@ -65,6 +68,32 @@ def scene_seed(image_id: ImageId) -> int:
     return zlib.crc32(str(image_id).encode())
 
 
+class FeatureMaps(NamedTuple):
+    """A backbone's maps of one photo, or of each image of a batch. All photos' have one shape."""
+
+    cells: Float[Any, "*images cells channels"]  # row by row and level by level, and then padding
+    start: Int[Any, "*images levels"]  # each level's first cell
+    row_length: Int[Any, "*images levels"]
+    extent: Int[Any, "*images levels 2"]  # the columns and rows that may be pooled
+    stride: Float[Any, "*images levels 2"]  # a cell's width and height, in the boxes' pixels
+    flipped: Bool[Any, "*images"]  # whether the photo was flipped from left to right
+
+
+class MapSpec(msgspec.Struct, frozen=True):
+    """The shape of a backbone's `FeatureMaps`."""
+
+    levels: int
+    cells: int
+    channels: int
+
+    def blank(self, *images: int, dtype: type = np.float16) -> FeatureMaps:
+        numbers = np.zeros((*images, self.levels), np.int32)
+        ones = np.ones((*images, self.levels, 2), np.int32)
+        cells: np.ndarray = np.zeros((*images, self.cells, self.channels), dtype)
+        flipped = np.zeros(images, bool)
+        return FeatureMaps(cells, numbers, numbers.copy(), ones, np.float32(ones), flipped)
+
+
 class Features(NamedTuple):
     """The features of a scene, or of several scenes concatenated."""
 
@@ -75,6 +104,14 @@ class Features(NamedTuple):
     boxes_per_class: Float[np.ndarray, "objects #classes 4"] | None = None
     # Only if `union` is a sample: the index of each of its rows in `union_pairs`, in rising order.
     union_rows: Int[np.ndarray, " unions"] | None = None
+    maps: FeatureMaps | None = None  # only for a model that has its own RoI heads
+
+    @classmethod
+    def of_maps(cls, maps: FeatureMaps, objects: int) -> "Features":
+        """Returns maps, with the empty features of `FeatureSpec.without_features`."""
+        rows = objects, union_count(objects, directed=False)
+        roi, union = (np.empty((count, 0), maps.cells.dtype) for count in rows)
+        return cls(roi, union, maps=maps)
 
 
 def check_finite(
@@ -110,6 +147,20 @@ class FeatureSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def is_users_own(self) -> bool:
         return self.extractor in (USERS_UNIONS, USERS_BOXES)
+
+    @property
+    def has_layout(self) -> bool:
+        """Whether the last columns of both kinds of features are the layout features."""
+        return self.extractor in _WITH_LAYOUT
+
+    @property
+    def shows_sides(self) -> bool:
+        """Whether any other columns may tell left from right."""
+        return self.extractor not in _UNSIDED
+
+    def without_features(self) -> "FeatureSpec":
+        """Describes what a model with its own RoI heads reads: one empty union for two pairs."""
+        return msgspec.structs.replace(self, roi_dim=0, union_dim=0, directed=False)
 
     def __str__(self) -> str:
         if self.is_users_own:  # these are known only by their shapes

@@ -44,12 +44,12 @@ class Predictor:
     """A model with one effect, compiled once for each batch shape and number of seeds."""
 
     def __init__(self, model: Any, effect: Effect, devices: Devices) -> None:
-        self._model, self._spec, self._devices = model, model.data.features, devices
+        self._model, self._spec, self._devices = model, model.data.packed, devices
 
         def predict(shared: tuple[Variables, Array], batch: Batch) -> _Packed:
             variables, seeds = shared
             outputs = model.apply(variables, batch, effect=effect, seeds=seeds)
-            objects = final_objects(outputs.object_logits, batch, model.data.given_labels)
+            objects = final_objects(model.data, outputs.object_logits, batch)
             features = batch.roi_features, batch.detector_logits, batch.union_features
             finite = jnp.array([jnp.isfinite(rows).all() for rows in features]).all()
             return _Packed(objects, outputs.predicate_scores, outputs.entropy, finite)
@@ -144,6 +144,8 @@ class Predictor:
         pairs = max(union_count(object_counts, directed=True).mean(), 1)
         room = _NUMBERS_PER_CPU if self._devices.are_cpus else _NUMBERS_PER_ACCELERATOR
         fit = room / (pairs * self._model.numbers_per_pair())
+        if maps := self._model.data.maps:
+            fit = min(fit, room / (maps.cells * maps.channels))
         return int(np.clip(fit, 1, _IMAGES_PER_DEVICE))
 
     def _unpacked(

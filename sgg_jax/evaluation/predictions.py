@@ -67,6 +67,9 @@ def softmax_draws(prediction: Prediction, seeds: Sequence[int]) -> list[Graph]:
 def _graph(
     prediction: Prediction, scores: np.ndarray, pair: np.ndarray, predicate: np.ndarray
 ) -> Graph:
+    if (certain := prediction.predicate_scores[:, 0] == 1).any():  # pairs that SGDet rules out
+        offered = ~certain[pair] | prediction.predicate_scores[pair, 1:].any(axis=1)
+        pair, predicate = pair[offered], predicate[offered]
     ends = ordered_pairs(len(prediction.labels))[pair]
     triples = np.column_stack([ends[:, 0], predicate + 1, ends[:, 1]])
     objects = prediction.image_id, prediction.boxes, prediction.labels

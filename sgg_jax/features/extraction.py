@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -21,11 +22,22 @@ from sgg_jax.data.store.reading import store_file
 from sgg_jax.data.store.writing import SceneFeatures, check_vacant, write_store_file
 from sgg_jax.errors import SggError
 from sgg_jax.features import layout
-from sgg_jax.features.extractors import Detector, Extractor, ImageFeatures
+from sgg_jax.features.extractors import Cells, Extractor, ImageFeatures
 from sgg_jax.formats.named import dataset_of, lasting_name, photos_of
+
+if TYPE_CHECKING:
+    from sgg_jax.features.detectors import Detector
+    from sgg_jax.features.networks import PhotoNetwork
 
 _SAMPLE_BYTES = 512 << 10  # of union features per image, which is 64 unions at the papers' width
 Supplied = Mapping[str, Sequence[Scene]]
+
+
+class _Plan(NamedTuple):
+    contents: Contents
+    extractor: Extractor
+    detector: "Detector | None"
+    supplied: Supplied | None
 
 
 def extract_store(
@@ -41,22 +53,25 @@ def extract_store(
     only_detections: bool = False,
     vocabulary: str | Path | None = None,
     precision: Precision | None = None,
+    maps: bool = True,
 ) -> Path:
     """Writes a feature store, or resumes an unfinished one, and returns its file.
 
     Args:
         dataset: A dataset folder, or `tfds:NAME`.
-        extractor: `resnet50`, `resnet18`, `timm/NAME`, a ResNet's .safetensors, a detector's .pth,
-            a run folder, or `layout`, which needs no photos.
+        extractor: `owlvit+dinov2`, `owlvit`, `dinov2`, `vgg16`, `resnet50`, `resnet18`,
+            `timm/NAME`, such a model's .safetensors, a detector's .pth or .tar, a run folder, your
+            own backbone as `FILE.py:NAME`, or `layout`, which needs no photos.
         out: The store's file.
         overwrite: Whether to replace an existing store.
         detections: For SGDet, a file with any detector's boxes.
-        detector: For SGDet without such a file: `own` (the extractor's Faster R-CNN) or `owlvit`.
-        max_detections: How many boxes `detector` keeps per image. The default is 80.
+        detector: For SGDet without such a file: `own` (the extractor's), `owlvit`, or your own.
+        max_detections: The boxes that `detector` keeps per image: by default 80, or 64 on VGG16.
         training_pairs: How many unions of detections to store per image. The default is 512 KB.
         only_detections: Whether to leave out the features of the annotated boxes.
-        vocabulary: A file with the class names of a .pth, such as VG-SGG-dicts.json.
+        vocabulary: A file with the class names of a checkpoint, such as VG-SGG-dicts.json.
         precision: The network's precision. The default is `bfloat16`, or that of a run folder.
+        maps: Whether to keep the backbone's maps too, where they are small enough.
     """
     is_layout, detects = extractor == "layout", detections is not None or detector is not None
     for option, ignored, reason in (
@@ -67,6 +82,7 @@ def extract_store(
         ("training-pairs", training_pairs is not None and is_layout, "layout keeps every pair"),
         ("vocabulary", vocabulary and is_layout, "layout has no detector"),
         ("precision", precision and is_layout, "layout has no network"),
+        ("no-maps", not maps and is_layout, "layout has no network"),
     ):
         if ignored:
             raise SggError(f"--{option} would be ignored: {reason}")
@@ -78,39 +94,49 @@ def extract_store(
     scenes = dataset_of(str(dataset))
     check_splits(scenes, dataset)
     supplied = read_detections(Path(detections).expanduser(), scenes) if detections else None
-    network = None
-    if not is_layout:
-        from sgg_jax.features.loading import load_network
-
-        network = load_network(str(extractor), vocabulary, precision)
-    using = Extractor(network, scenes.vocabulary)
-    finder = using.detector(detector, max_detections) if detector else None
-    pairs = None if is_layout else training_pairs or _SAMPLE_BYTES // (2 * using.spec.union_dim)
-    contents = Contents(
-        scenes,
-        using.spec,
-        annotated=not only_detections,
-        detections=_room(scenes, supplied, finder, pairs),
-        photos=lasting_name(str(dataset)) if network else "",
-        weights=network.weights.to_bytes() if network else b"",
-        made_with=[detector, network and network.weights.about.precision, supplied],
-    )
-    if network or finder:
-        photos = photos_of(str(dataset))
+    photos = photos_of(str(dataset)) if detector or not is_layout else None
+    if photos:
         _check_photos(scenes, photos)
-        extract = partial(_from_photos, contents, using, photos, supplied, finder)
-    else:
-        extract = partial(_from_layout, contents, supplied)
-    write_store_file(target, contents, extract, overwrite)
+
+    def planned(network: "PhotoNetwork | None") -> _Plan:
+        using = Extractor(network, scenes.vocabulary)
+        finder = using.detector(detector, max_detections) if detector else None
+        pairs = None if is_layout else training_pairs or _SAMPLE_BYTES // (2 * using.spec.union_dim)
+        contents = Contents(
+            scenes,
+            using.spec,
+            annotated=not only_detections,
+            detections=_room(scenes, supplied, finder, pairs),
+            photos=lasting_name(str(dataset)) if network else "",
+            weights=network.weights.to_bytes() if network else b"",
+            made_with=[detector, network and network.precision, supplied],
+            maps=network.map_spec if maps and network and network.maps_fit_a_store else None,
+        )
+        return _Plan(contents, using, finder, supplied)
+
+    if photos is None:
+        plan = planned(None)
+        write_store_file(target, plan.contents, partial(_from_layout, plan), overwrite)
+        return target
+    from sgg_jax.features.adapting import adapted_plan
+    from sgg_jax.features.loading import load_network
+
+    network, classes = None, scenes.vocabulary.objects
+    if not is_layout:
+        network = load_network(str(extractor), vocabulary, precision, classes=classes)
+    with adapted_plan(planned, network, photos, target) as (plan, known):
+        write_store_file(
+            target, plan.contents, partial(_from_photos, plan, photos, known), overwrite
+        )
     return target
 
 
 def _room(
-    dataset: Dataset, supplied: Supplied | None, detector: Detector | None, pairs: int | None
+    dataset: Dataset, supplied: Supplied | None, detector: "Detector | None", pairs: int | None
 ) -> DetectionRoom | None:
     if detector:
         boxes = {name: [detector.limit] * len(scenes) for name, scenes in dataset.splits.items()}
-        return DetectionRoom(boxes, detector.name == "own", pairs)
+        return DetectionRoom(boxes, detector.has_class_boxes, pairs)
     if supplied is None:
         return None
     boxes = {name: [len(scene.boxes) for scene in scenes] for name, scenes in supplied.items()}
@@ -124,9 +150,8 @@ def _check_photos(dataset: Dataset, photos: Photos) -> None:
         check_photo(photos, scene)
 
 
-def _from_layout(
-    contents: Contents, supplied: Supplied | None, split: str, first: int
-) -> Iterator[SceneFeatures]:
+def _from_layout(plan: _Plan, split: str, first: int) -> Iterator[SceneFeatures]:
+    contents, supplied = plan.contents, plan.supplied
     scenes, vocabulary = contents.dataset.splits[split][first:], contents.dataset.vocabulary
     if supplied is None:
         return map(SceneFeatures, layout.extract_each(scenes))
@@ -137,29 +162,26 @@ def _from_layout(
 
 
 def _from_photos(
-    contents: Contents,
-    extractor: Extractor,
-    photos: Photos,
-    supplied: Supplied | None,
-    detector: Detector | None,
-    split: str,
-    first: int,
+    plan: _Plan, photos: Photos, known: Cells, split: str, first: int
 ) -> Iterator[SceneFeatures]:
+    """`known` has the cells of some training scenes."""
+    contents, extractor, detector, supplied = plan
     scenes, room = contents.dataset.splits[split], contents.detections
     most = room.most_unions(split, extractor.spec.directed).tolist() if room else []
 
-    def see(later: int, image_features: ImageFeatures) -> SceneFeatures:
+    def see(later: int, photo: ImageFeatures) -> SceneFeatures:
         index = first + later
-        scene = scenes[index]
-        annotated = image_features.features(scene) if contents.annotated else None
-        if room is None:
-            return SceneFeatures(annotated)
-        sampler = partial(_stored_unions, scene, most[index], extractor.spec.directed)
-        if supplied is None:
-            return SceneFeatures(annotated, image_features.detected(sampler))
-        return SceneFeatures(annotated, image_features.supplied(supplied[split][index], sampler))
+        scene, detected = scenes[index], None
+        photo.maps = photo.maps and photo.maps._replace(in_training=split == "train")
+        if room:
+            sampler = partial(_stored_unions, scene, most[index], extractor.spec.directed)
+            given = supplied and supplied[split][index]
+            detected = photo.supplied(given, sampler) if given else photo.detected(sampler)
+        cells = np.asarray(photo.maps.pooled.cells) if contents.maps and photo.maps else None
+        return SceneFeatures(photo.features(scene) if contents.annotated else None, detected, cells)
 
-    return extractor.map_images(see, scenes[first:], photos, detector)
+    later = {index - first: cells for index, cells in known.items() if split == "train"}
+    return extractor.map_images(see, scenes[first:], photos, detector, later)
 
 
 def _stored_unions(

@@ -1,33 +1,30 @@
 """Computes features and detections from a scene and its photo, with any network or with layout."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from PIL import Image
 
-from sgg_jax.data.dataset import MAX_BOXES
 from sgg_jax.data.detections import Detections, with_supplied_logits
 from sgg_jax.data.photos import Photos, scene_photo
 from sgg_jax.data.prefetch import prefetched_in_groups
-from sgg_jax.data.scenes import Example, Features, Scene, network_size, union_pairs
+from sgg_jax.data.scenes import Example, Features, Scene, union_pairs
 from sgg_jax.data.translation import renumbered_features
 from sgg_jax.data.vocabulary import ClassIndex, Vocabulary
-from sgg_jax.errors import SggError
 from sgg_jax.features import layout
 
 if TYPE_CHECKING:
-    from sgg_jax.features.networks import FeatureMaps, PhotoNetwork
+    from sgg_jax.features.detectors import Detector
+    from sgg_jax.features.networks import PhotoMaps, PhotoNetwork
 
 _log = logging.getLogger(__name__)
-DETECTORS = "own", "owlvit"
-MAX_DETECTIONS = 80
 Result = TypeVar("Result")
 # Which rows of a scene's unions to compute; None for all.
 Sampler = Callable[[Scene], Int[np.ndarray, " unions"] | None]
+Cells = Mapping[int, Float[np.ndarray, "cells channels"]]  # of some scenes' maps, by their index
 
 
 class Extractor:
@@ -38,7 +35,6 @@ class Extractor:
         self.spec = network.spec if network else layout.SPEC
         own = network.weights.about.classes if network else ()
         self.to_own = ClassIndex("", own).renumbering(vocabulary.objects)
-        self.from_own = vocabulary.object_index.renumbering(own)
         if own and (unknown := np.flatnonzero(self.to_own[1:] == 0).tolist()):
             first = vocabulary.objects[unknown[0]]
             _log.warning("the detector lacks %d of the classes, such as %r", len(unknown), first)
@@ -48,53 +44,83 @@ class Extractor:
         """The number of threads needed to decode the next photos while every device works."""
         return max(4, self.network.photos_a_call) * len(self.network.lanes) if self.network else 2
 
+    def image_features(
+        self,
+        image: Scene,
+        photo: Image.Image | None,
+        detector: "Detector | None" = None,
+        maps: "PhotoMaps | None" = None,
+    ) -> "ImageFeatures":
+        if self.network and maps is None:
+            assert photo is not None
+            maps = self.network.look(photo, image)
+        return ImageFeatures(self, image, photo, detector, maps)
+
     def map_images(
         self,
         work: Callable[[int, "ImageFeatures"], Result],
         scenes: Sequence[Scene],
         photos: Photos,
         detector: "Detector | None" = None,
+        known: Cells | None = None,
     ) -> Iterator[Result]:
-        """Yields `work(index, features)` for each scene, in order, with every device kept busy."""
-        from sgg_jax.features.canvas import canvas_shape
+        """Yields `work(index, features)` for each scene, in order, with every device kept busy.
 
-        network, places = self.network, self.network.photos_a_call if self.network else 1
+        The backbone does not run again for a scene whose cells are `known`.
+        """
+        network, known = self.network, known or {}
+        places = network.photos_a_call if network else 1
 
         def each(group: list[int]) -> Iterator[Result]:
-            images = [scenes[index] for index in group]
-            decoded = [scene_photo(photos, image) for image in images]
-            options = _uses_rpn(detector), places
-            all_maps = network.look_together(decoded, images, *options) if network else [None]
-            for index, image, photo, feature_maps in zip(
-                group, images, decoded, all_maps, strict=True
-            ):
-                yield work(index, ImageFeatures(self, image, photo, detector, feature_maps))
+            images, is_known = [scenes[index] for index in group], group[0] in known
+            decoded = [None if is_known else scene_photo(photos, image) for image in images]
+            found: Sequence[PhotoMaps | None] = [None]
+            if network and is_known:
+                found = [network.recalled(known[index], scenes[index]) for index in group]
+            elif network:
+                canvases = list(map(network.resizing.canvas, filter(None, decoded), images))
+                found = network.look_together(canvases, images, places)
+            for index, image, photo, maps in zip(group, images, decoded, found, strict=True):
+                yield work(index, self.image_features(image, photo, detector, maps))
 
-        shapes = [canvas_shape(network_size(scene)) for scene in scenes]
-        return prefetched_in_groups(each, shapes, places, self.threads)
+        kinds = [
+            (index in known, network and network.resizing.canvas_size(scene))
+            for index, scene in enumerate(scenes)
+        ]
+        return prefetched_in_groups(each, kinds, places, self.threads)
 
     def detector(self, name: str | None, limit: int | None) -> "Detector":
-        limit = MAX_DETECTIONS if limit is None else limit
-        return Detector(self, name or ("own" if self.spec.detector_logits else "owlvit"), limit)
+        from sgg_jax.features.detectors import detector_for
+
+        return detector_for(self.network, self.vocabulary, name, limit)
+
+    def features(self, maps: "PhotoMaps | None", scene: Scene, rows: np.ndarray | None) -> Features:
+        """Returns the features of a scene's boxes, and of these rows of its unions, or of all."""
+        if self.network and maps:
+            roi, logits = self.network.objects(maps, scene)
+        else:
+            size = np.array([scene.width, scene.height], np.float32)
+            roi, logits = layout.of_boxes(scene.boxes, size).astype(np.float16), None
+        return Features(roi, self.unions(maps, scene, rows), logits, union_rows=rows)
+
+    def unions(self, maps: "PhotoMaps | None", scene: Scene, rows: np.ndarray | None) -> np.ndarray:
+        pairs = union_pairs(len(scene.boxes), self.spec.directed)
+        pairs = pairs if rows is None else pairs[rows]
+        if not (self.network and maps):
+            return layout.of_pairs(scene.boxes, pairs)
+        if not len(pairs):
+            return np.empty((0, self.spec.union_dim), self.network.dtype)
+        return self.network.unions(maps, scene, pairs)
 
 
-class Detector:
-    def __init__(self, extractor: Extractor, name: str, limit: int) -> None:
-        if name not in DETECTORS:
-            raise SggError(f"unknown detector {name!r}; choose from {', '.join(DETECTORS)}")
-        if name == "own" and not extractor.spec.detector_logits:
-            raise SggError(f"{extractor.spec.extractor} features have no detector; use owlvit")
-        if not 1 <= limit <= MAX_BOXES:
-            raise SggError(f"the most detections an image must be from 1 to {MAX_BOXES}")
-        self.name, self.limit, self.owlvit = name, limit, None
-        if name == "owlvit":
-            from sgg_jax.features.owlvit import OwlVit
+class MapExtractor(Extractor):
+    """Gives the backbone's maps in place of features, for a model with its own RoI heads."""
 
-            self.owlvit = OwlVit(extractor.vocabulary.objects)
-
-
-def _uses_rpn(detector: Detector | None) -> bool:
-    return detector is not None and detector.name == "own"
+    def features(self, maps: "PhotoMaps | None", scene: Scene, rows: np.ndarray | None) -> Features:
+        assert self.network and maps
+        logits = self.network.objects(maps, scene)[1] if self.spec.detector_logits else None
+        found = self.network.for_model(maps.pooled.cells, scene)
+        return Features.of_maps(found, len(scene.boxes))._replace(detector_logits=logits)
 
 
 class ImageFeatures:
@@ -105,33 +131,17 @@ class ImageFeatures:
         extractor: Extractor,
         image: Scene,
         photo: Image.Image | None,
-        detector: Detector | None = None,
-        feature_maps: "FeatureMaps | None" = None,
+        detector: "Detector | None",
+        maps: "PhotoMaps | None",
     ) -> None:
-        self._extractor, self._network = extractor, extractor.network
+        self._extractor, self.maps = extractor, maps
         self._image, self._photo, self._detector = image, photo, detector
-        if network := self._network:
-            assert photo is not None
-            self._feature_maps = feature_maps or network.look(photo, image, _uses_rpn(detector))
-
-    def unions(self, scene: Scene, rows: Int[np.ndarray, " unions"] | None = None) -> np.ndarray:
-        pairs = union_pairs(len(scene.boxes), self._extractor.spec.directed)
-        pairs = pairs if rows is None else pairs[rows]
-        if self._network is None:
-            return layout.of_pairs(scene.boxes, pairs)
-        if not len(pairs):
-            return np.empty((0, self._extractor.spec.union_dim), self._network.dtype)
-        return self._network.unions(self._feature_maps, scene, pairs)
 
     def features(self, scene: Scene, sampler: Sampler | None = None) -> Features:
-        rows = sampler(scene) if sampler else None
-        if self._network is None:
-            size = np.array([scene.width, scene.height], np.float32)
-            roi, logits = layout.of_boxes(scene.boxes, size).astype(np.float16), None
-        else:
-            roi, logits = self._network.objects(self._feature_maps, scene)
-        features = Features(roi, self.unions(scene, rows), logits, union_rows=rows)
-        return renumbered_features(features, self._extractor.to_own)
+        return renumbered_features(self._own_features(scene, sampler), self._extractor.to_own)
+
+    def _own_features(self, scene: Scene, sampler: Sampler | None) -> Features:
+        return self._extractor.features(self.maps, scene, sampler(scene) if sampler else None)
 
     def supplied(self, scene: Scene, sampler: Sampler | None = None) -> Example:
         """Returns the example for detections that each have a label and a score, but no logits."""
@@ -146,20 +156,14 @@ class ImageFeatures:
         return Example(scene, self.features(scene)._replace(boxes_per_class=per_class))
 
     def detect(self) -> Detections:
-        detector = self._detector
-        assert detector and self._photo
-        if detector.owlvit:
-            return Detections(detector.owlvit(self._photo, self._image, detector.limit))
-        assert self._network
-        found = self._network.detect(self._feature_maps, self._image, detector.limit)
-        labels = self._extractor.from_own[found.scene.labels]
-        return found._replace(scene=replace(found.scene, labels=labels))
+        assert self._detector
+        return self._detector(self._photo, self._image, self.maps)
 
     def detected(self, sampler: Sampler | None = None) -> Example:
         scene, logits, per_class = self.detect()
         if logits is None:
             return self.supplied(scene, sampler)
         # A detection keeps the logits of the proposal that it was regressed from.
-        features = self.features(scene, sampler)
+        features = self._own_features(scene, sampler)
         features = features._replace(detector_logits=logits, boxes_per_class=per_class)
         return Example(scene, renumbered_features(features, self._extractor.to_own))

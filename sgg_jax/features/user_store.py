@@ -108,7 +108,7 @@ def _write(data: Dataset, source: _Source, target: Path, overwrite: bool) -> Non
         spec,
         annotated=not detected,
         detections=DetectionRoom(room, regressed=False) if detected else None,
-        made_with=[checksum(rows) for rows in sample.features if rows is not None],
+        made_with=[checksum(rows) for rows in sample.features if isinstance(rows, np.ndarray)],
         resumable=source.resumable,
     )
     write_store_file(target, contents, extract, overwrite)

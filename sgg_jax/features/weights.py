@@ -13,8 +13,18 @@ import safetensors.numpy
 from sgg_jax.config.schema import Precision
 from sgg_jax.errors import SggError, needing
 
-Kind = Literal["resnet", "faster-rcnn", "relation-heads"]
-_SHORT_NAMES = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
+Kind = Literal[
+    "resnet", "vgg16", "dinov2", "owlvit", "owlvit+dinov2", "plug-in",
+    "faster-rcnn", "relation-heads", "vgg-faster-rcnn", "vgg-relation-heads",
+]  # fmt: skip
+# Each name's repository on the Hugging Face hub, and its revision.
+_HUB = {
+    "resnet18": ("timm/resnet18.a1_in1k", None),
+    "resnet50": ("timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef"),
+    "vgg16": ("timm/vgg16.tv_in1k", "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f"),
+    "dinov2": ("facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056"),
+    "owlvit": ("google/owlvit-base-patch32", "cbc355fb364588351c5d51c7f74465e8e7ec6f72"),
+}
 _ABOUT = "about"
 
 
@@ -23,6 +33,7 @@ class About(msgspec.Struct, frozen=True):
     classes: tuple[str, ...]  # a detector's
     precision: Precision
     digest: str
+    reference: str = ""  # to a user's own backbone
 
 
 class Weights(NamedTuple):
@@ -38,12 +49,13 @@ class Weights(NamedTuple):
         tensors: Mapping[str, np.ndarray],
         precision: Precision,
         classes: tuple[str, ...] = (),
+        reference: str = "",
     ) -> "Weights":
-        tensors = {name: np.ascontiguousarray(tensors[name]) for name in sorted(tensors)}
+        tensors = {name: np.asarray(tensors[name], order="C") for name in sorted(tensors)}
         digest = hashlib.sha256(msgspec.json.encode([classes, list(tensors)]))
         for tensor in tensors.values():
-            digest.update(tensor.data)
-        return cls(About(kind, classes, precision, digest.hexdigest()[:16]), tensors)
+            digest.update(tensor.ravel().view(np.uint8).data)
+        return cls(About(kind, classes, precision, digest.hexdigest()[:16], reference), tensors)
 
     def to_bytes(self) -> bytes:
         about = np.frombuffer(msgspec.json.encode(self.about), np.uint8)
@@ -57,7 +69,8 @@ class Weights(NamedTuple):
             about = msgspec.json.decode(tensors.pop(_ABOUT).tobytes(), type=About)
         except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
             raise SggError("damaged: it does not say what network it holds") from None
-        weights = cls.of(about.kind, tensors, precision or about.precision, about.classes)
+        precision = precision or about.precision
+        weights = cls.of(about.kind, tensors, precision, about.classes, about.reference)
         if weights.about.digest != about.digest:
             raise SggError("damaged: its weights do not match their checksum")
         return weights
@@ -71,21 +84,21 @@ def read_safetensors(data: bytes) -> dict[str, np.ndarray]:
 
 
 def is_hub_name(name: str) -> bool:
-    return name in _SHORT_NAMES or name.startswith("timm/")
+    return name in _HUB or name.startswith("timm/")
 
 
-def download(name: str) -> Path:
-    """The weights of a timm model on the Hugging Face hub, which are cached after the first use."""
+def download(name: str, file: str = "model.safetensors") -> Path:
+    """Returns a file of a model on the Hugging Face hub, which is cached after the first use."""
     from huggingface_hub import hf_hub_download
 
-    repository = _SHORT_NAMES.get(name, name)
+    repository, revision = _HUB.get(name, (name, None))
     try:
-        return Path(hf_hub_download(repository, "model.safetensors"))
+        return Path(hf_hub_download(repository, file, revision=revision))
     except Exception as error:  # the hub's client and its HTTP library raise many kinds
         cause = str(error).partition("\n")[0]
         raise SggError(
-            f"cannot download {repository} ({cause}). Offline, give the path of its "
-            "model.safetensors as the extractor"
+            f"cannot download {repository} ({cause}). Offline, copy the hub's cache from another "
+            "machine, or give the path of its model.safetensors as the extractor"
         ) from error
 
 
@@ -102,7 +115,7 @@ def read_checkpoint(path: Path) -> dict[str, np.ndarray]:
     except Exception as error:  # a damaged file can fail in any part of the loader
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise SggError(f"{path}: cut off, or not a PyTorch checkpoint ({cause})") from error
-    state = saved.get("model", saved) if isinstance(saved, dict) else None
+    state = saved.get("model", saved.get("state_dict", saved)) if isinstance(saved, dict) else None
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
         raise SggError(f"{path}: holds no dictionary of weights")
     return {k.removeprefix("module."): v.detach().float().numpy() for k, v in state.items()}

@@ -22,8 +22,14 @@ from sgg_jax.models.interface import DataInfo
 from sgg_jax.models.model import RelationModel
 
 BUILT_IN = {
+    "roi_head": {
+        "plain": "vision.roi_heads:RoiHeads",
+        "fpn": "vision.roi_heads:FpnHeads",
+        "vgg": "vision.roi_heads:VggHeads",
+    },
     "encoder": {
         "motifs": "models.encoders.motifs:Motifs",
+        "smn": "models.encoders.smn:Smn",
         "vctree": "models.encoders.vctree:VcTree",
         "transformer": "models.encoders.transformer:Transformer",
         "vtranse": "models.encoders.vtranse:VTransE",
@@ -42,7 +48,7 @@ BUILT_IN = {
     "loss": {"cross_entropy": "losses.cross_entropy:cross_entropy"},
     "sampler": {"every_scene": "data.pairs:every_scene"},
 }
-_MODULES = "encoder", "head", "classifier"
+_MODULES = "encoder", "head", "classifier", "roi_head"
 _FUSION_KEYS = {"factor": "merge_factor", "blocks": "merge_blocks"}  # for those keyword arguments
 
 # Given a plug-in's kind and reference, raises if it may not run. It may return a copy to run.
@@ -67,6 +73,8 @@ class Parts:
             return self["head"].own_encoder
         if (kind, name) == ("classifier", "own"):
             return getattr(self["head"], "own_classifier", None) or self._find(kind, "linear")
+        if (kind, name) == ("roi_head", "own"):  # training puts the backbone's in its place
+            return self._named(kind, "plain")
         if (kind, name) == ("head", "own"):
             encoder = self._named("encoder", self.settings.model.encoder)
             if not hasattr(encoder, "own_head"):
@@ -81,7 +89,7 @@ class Parts:
         if name in BUILT_IN[kind]:
             return plugins.resolve(f"sgg_jax.{BUILT_IN[kind][name]}")
         if ":" not in name:
-            names = ", ".join([*BUILT_IN[kind], *["own"] * (kind in ("head", "classifier"))])
+            names = ", ".join([*BUILT_IN[kind], *["own"] * (kind in _MODULES[1:])])
             raise SggError(
                 f"unknown {kind} {name!r}; choose from {names}, or name your own as FILE.py:NAME "
                 "or MODULE:NAME"
@@ -94,6 +102,10 @@ class Parts:
         if kind not in _MODULES and not (is_function or (is_module and kind == "fusion")):
             raise SggError(f"the {kind} {name!r} must be a function")
         return part
+
+    @property
+    def _modules(self) -> tuple[str, ...]:
+        return _MODULES if self.settings.finetune == "heads" else _MODULES[:-1]
 
     @property
     def learns(self) -> bool:
@@ -137,7 +149,7 @@ class Parts:
         kinds = {"loss": ["loss"], "sampling": ["sampler"]}.get(section)
         unused = self._unused_options() if section == "model" else {}
         values: dict[str, list[Any]] = {}
-        for kind in kinds or [*_MODULES, *["fusion"] * self.fuses]:
+        for kind in kinds or [*self._modules, *["fusion"] * self.fuses]:
             for name, value in self._values(kind).items():
                 if name not in unused.get(kind, ()):
                     values.setdefault(name, []).append(value)
@@ -147,8 +159,11 @@ class Parts:
     def _unused_options(self) -> dict[str, Any]:
         """Builds the modules for stand-in data, which also lets each one check its settings."""
         spec = FeatureSpec("", 1, 1, 1, directed=True, detector_logits=False)
-        data = DataInfo(Vocabulary(("a",), ("b",)), spec, self.settings.task)
-        return {kind: getattr(self.built(kind, data), "unused_settings", ()) for kind in _MODULES}
+        labels = self.settings.model.labels == "detector"
+        data = DataInfo(
+            Vocabulary(("a",), ("b",)), spec, self.settings.task, detector_labels=labels
+        )
+        return {k: getattr(self.built(k, data), "unused_settings", ()) for k in self._modules}
 
     def _declared(self, kind: str) -> dict[str, Option]:
         renamed = _FUSION_KEYS if kind == "fusion" and not inspect.isclass(self[kind]) else {}
@@ -173,8 +188,6 @@ class Parts:
             return part(**arguments) if isinstance(part, type) else partial(part, **arguments)
 
     def model(self, data: DataInfo) -> RelationModel:
-        encoder, head, classifier = (self.built(kind, data) for kind in _MODULES)
-        settings = self.settings
-        return RelationModel(
-            data, encoder, head, classifier, settings.pum, settings.model.precision
-        )
+        encoder, head, classifier, *roi_head = (self.built(kind, data) for kind in self._modules)
+        pum, precision = self.settings.pum, self.settings.model.precision
+        return RelationModel(data, encoder, head, classifier, pum, precision, *roi_head)

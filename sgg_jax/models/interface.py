@@ -1,7 +1,7 @@
 """What passes between a model's parts, and from the model to the losses and the evaluator."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +11,8 @@ import numpy as np
 from flax.core import FrozenDict
 from jaxtyping import Array, Float, Int
 
-from sgg_jax.config.schema import Settings, Task
-from sgg_jax.data.scenes import FeatureSpec
+from sgg_jax.config.schema import Settings, SgdetSettings, Task
+from sgg_jax.data.scenes import FeatureSpec, MapSpec
 from sgg_jax.data.statistics import Statistics, count_statistics
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.data.word_vectors import read_phrase_vectors, read_word_vectors
@@ -36,6 +36,9 @@ class DataInfo:
     count: Callable[[], Statistics] | None = None  # without it, nothing has been counted
     word_vectors: str | None = None
     related_pairs: int | None = None  # the rows of a sparse table
+    maps: MapSpec | None = None  # if the model has its own RoI heads
+    detector_labels: bool = False  # whether SGCls and SGDet take the detector's labels
+    sgdet: SgdetSettings = field(default_factory=SgdetSettings)
 
     @classmethod
     def of(
@@ -44,11 +47,16 @@ class DataInfo:
         vocabulary: Vocabulary,
         features: FeatureSpec,
         count: Callable[[], Statistics] | None = None,
+        maps: MapSpec | None = None,
     ) -> "DataInfo":
         model = settings.model
-        return cls(
-            vocabulary, features, settings.task, count, model.word_vectors, model.related_pairs
-        )
+        of_model = model.word_vectors, model.related_pairs, maps, model.labels == "detector"
+        return cls(vocabulary, features, settings.task, count, *of_model, settings.sgdet)
+
+    @property
+    def packed(self) -> FeatureSpec:
+        """The features that a batch is packed with."""
+        return self.features.without_features() if self.maps else self.features
 
     @property
     def classes(self) -> int:
@@ -62,7 +70,8 @@ class DataInfo:
 
     @property
     def given_labels(self) -> bool:
-        return self.task == "predcls"
+        """Whether the parts get a label for each box: the true one, or else the detector's."""
+        return self.task == "predcls" or self.detector_labels
 
     @cached_property
     def statistics(self) -> Statistics:

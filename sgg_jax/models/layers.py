@@ -1,6 +1,7 @@
 """Layers for packed batches. They start from the same distributions as the reference's."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -26,9 +27,11 @@ class _Affine(nn.Module):
         features: int,
         initializer: str | Initializer,
         bias: str | Initializer | None,
+        rate: float = 1.0,
     ) -> list[Array]:
         """Returns each input's product with its kernel. The first has the bias added."""
         fan_in, precision = sum(x.shape[-1] for x in inputs), self.precision
+        traits: Any = {"precision": precision, "rate": rate}
         named = {
             "uniform": uniform(fan_in**-0.5),
             "kaiming": uniform((3 / fan_in) ** 0.5),
@@ -38,11 +41,12 @@ class _Affine(nn.Module):
         draw, terms = named[initializer] if isinstance(initializer, str) else initializer, []
         for index, x in enumerate(inputs):
             name = f"kernel_{index}" if len(inputs) > 1 else "kernel"
-            kernel = weight(self, name, (x.shape[-1], features), draw, precision=precision)
+            kernel = weight(self, name, (x.shape[-1], features), draw, **traits)
             terms.append(matmul(x, kernel, precision))
         if bias is not None:
             usual = draw if initializer == "uniform" else constant(0)
-            terms[0] += bias_weight(self, (features,), usual if isinstance(bias, str) else bias)
+            start = usual if isinstance(bias, str) else bias
+            terms[0] += weight(self, "bias", (features,), start, decays=False, rate=rate)
         return terms
 
     def affine_kernel(self) -> Float[Array, "inputs features"]:
@@ -62,6 +66,7 @@ class Dense(_Affine):
     # PyTorch's default, "xavier", "kaiming", "large" for a deviation of 10/√inputs, or a function.
     initializer: str | Initializer = "uniform"
     bias: str | Initializer | None = "usual"  # random under PyTorch's default, and otherwise zero
+    rate: float = 1.0  # its learning rate, as a share of the optimiser's
 
     @nn.compact
     def __call__(
@@ -69,7 +74,7 @@ class Dense(_Affine):
         *inputs: Float[Array, "*#rows _"],
         rows: Sequence[Int[Array, " pairs"]] | None = None,
     ) -> Float[Array, "*rows features"]:
-        terms = self.affine(inputs, self.features, self.initializer, self.bias)
+        terms = self.affine(inputs, self.features, self.initializer, self.bias, self.rate)
         if rows is not None:
             terms = [term[index] for term, index in zip(terms, rows, strict=True)]
         return sum(terms[1:], terms[0])

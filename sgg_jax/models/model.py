@@ -1,4 +1,4 @@
-"""The relation model: an encoder, a pair head and a classifier, which PUM may wrap."""
+"""The relation model: any RoI heads, an encoder, a pair head, and a classifier under any PUM."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +18,7 @@ from sgg_jax.models.interface import INTERNALS, DataInfo, Encoded, Logits, Outpu
 from sgg_jax.models.labelling import predicted_labels
 from sgg_jax.models.layers import Dense, RunningAverage
 from sgg_jax.models.rows import pair_keys, shared_key
+from sgg_jax.ops.boxes import iou
 
 Seeds = UInt32[Array, " seeds"]
 _PAPER_WIDTH = 4096  # of a pair's features
@@ -54,6 +55,7 @@ class RelationModel(nn.Module):
     classifier: nn.Module
     pum_settings: PumSettings = PumSettings()
     precision: str = "float32"
+    roi_head: nn.Module | None = None
 
     @nn.nowrap
     def numbers_per_pair(self) -> int:
@@ -64,7 +66,6 @@ class RelationModel(nn.Module):
     def setup(self) -> None:
         self.distribution = _Distribution(self.precision)
         self.object_logits = Dense(self.data.classes, self.precision, "kaiming")
-        self.roi_average = RunningAverage((self.data.features.roi_dim,))
 
     def __call__(
         self,
@@ -81,8 +82,40 @@ class RelationModel(nn.Module):
             effect: What to subtract from the prediction, outside training.
             seeds: Under PUM, there is one row of `predicate_scores` for each seed.
         """
-        if not (train or self.data.given_labels):  # so that no part can read the answer
+        data, batch = self.data, jax.tree.map(jnp.asarray, batch)
+        if not train and data.task != "predcls":  # so that no part can read the answer
             batch = batch._replace(labels=jnp.zeros_like(batch.labels))
+        logits = batch.detector_logits.astype(jnp.float32)
+        if data.detector_labels:
+            guessed = predicted_labels(data, logits, batch, train)
+            batch = batch._replace(labels=jnp.where(batch.labels > 0, batch.labels, guessed))
+        overlapping_only = not train and data.sgdet.pairs == "overlapping"
+        if overlapping_only:
+            overlap = iou(batch.boxes[batch.subjects], batch.boxes[batch.objects])
+            batch = batch._replace(pair_mask=batch.pair_mask & (overlap > 0))
+
+        outputs = self._relate(self._with_own_features(batch, train), train, effect, seeds)
+        if overlapping_only:
+            unrelated = nn.one_hot(0, data.predicates)
+            scores = jnp.where(batch.pair_mask[:, None], outputs.predicate_scores, unrelated)
+            outputs = outputs._replace(predicate_scores=scores)
+        if data.detector_labels and not train:
+            outputs = outputs._replace(object_logits=logits)
+        return outputs
+
+    @nn.nowrap
+    def _with_own_features(self, batch: Batch, train: bool) -> Batch:
+        """Returns the batch with the features of the model's RoI heads, if it has any."""
+        if self.roi_head is None:
+            return batch
+        (roi, union), pairs = call(self.roi_head, batch, train=train), len(batch.pair_mask)
+        check_shape("RoI head", roi, objects=len(batch.labels), width=None)
+        check_shape("RoI head", union, pairs=pairs, width=None)
+        rows = jnp.arange(pairs)
+        return batch._replace(roi_features=roi, union_features=union, union_index=rows, maps=None)
+
+    @nn.nowrap
+    def _relate(self, batch: Batch, train: bool, effect: Effect, seeds: Seeds | None) -> Outputs:
         encoded, width = self._encode(_in_float32(batch), train, effect), self.numbers_per_pair()
         # Only a head that gives its width promises that no pair depends on another.
         whole = train or self.is_mutable_collection(INTERNALS) or self.is_initializing()
@@ -97,7 +130,7 @@ class RelationModel(nn.Module):
 
         return blocks.in_blocks(classify, encoded, batch, max(blocks.BLOCK_NUMBERS // width, 1))
 
-    @nn.nowrap
+    @nn.compact
     def _encode(self, batch: Batch, train: bool, effect: Effect) -> Encoded:
         """An encoder with no counterfactual of its own is run again, on the average RoI feature."""
         has_effects = takes(self.head, "effect")
@@ -111,16 +144,15 @@ class RelationModel(nn.Module):
             if self.data.given_labels:
                 return Encoded(context, batch.labels)
             logits = self.object_logits(context)
-            return Encoded(context, predicted_labels(logits, batch, train), logits)
+            return Encoded(context, predicted_labels(self.data, logits, batch, train), logits)
 
         encoded = encode(batch)
         if not has_effects or takes(self.encoder, "effect"):
             return encoded
+        running = RunningAverage(batch.roi_features.shape[1:], name="roi_average")
         if train:
-            self.roi_average.update([batch.roi_features], batch.object_mask)
-        average = jnp.broadcast_to(
-            self.roi_average.row(effect.baseline)[0], batch.roi_features.shape
-        )
+            running.update([batch.roi_features], batch.object_mask)
+        average = jnp.broadcast_to(running.row(effect.baseline)[0], batch.roi_features.shape)
         if effect.kind == "none":
             return encoded
         return encoded._replace(counterfactual=encode(batch._replace(roi_features=average)))

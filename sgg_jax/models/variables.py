@@ -19,8 +19,9 @@ Path = tuple[str, ...]  # the collection, and then the names of the modules and 
 
 def blank_batch(data: DataInfo) -> Batch:
     """Returns a batch of padding. Its axes differ in size, to catch a part that mixes them up."""
-    batch: Any = pack([[]], Shape(2, 5, 7, 3), data.features, data.classes)
+    batch: Any = pack([[]], Shape(2, 5, 7, 3), data.packed, data.classes)
     batch = batch._replace(predicate_weights=np.zeros((1, 7, data.predicates), np.float32))
+    batch = batch._replace(maps=data.maps and data.maps.blank(1, 2))
     return jax.tree.map(lambda array: array[0], batch)
 
 
@@ -67,6 +68,13 @@ def decay_mask(model: RelationModel) -> Variables:
     shapes, declared = _traced(model)
     mask = {p: declared[p].decays if p in declared else x.ndim > 1 for p, x in shapes.items()}
     return traverse_util.unflatten_dict(mask).get("params", {})
+
+
+def rate_shares(model: RelationModel) -> Variables:
+    """Returns each parameter's learning rate, as a share of the optimiser's."""
+    shapes, declared = _traced(model)
+    shares = {path: declared[path].rate if path in declared else 1.0 for path in shapes}
+    return traverse_util.unflatten_dict(shares).get("params", {})
 
 
 def with_rounded_kernels(model: RelationModel, variables: Variables) -> Variables:

@@ -26,6 +26,7 @@ class Declared:
     decays: bool = True  # whether weight decay applies
     counted: bool = False  # whether it starts from the training split's statistics
     precision: str = "float32"  # what it is rounded to wherever it is read
+    rate: float = 1.0  # its learning rate, as a share of the optimiser's
 
     def draw(self, seed: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
         values = self.initializer(np.random.default_rng(np.asarray(seed).tolist()), shape)
@@ -38,7 +39,7 @@ def weight(
     shape: tuple[int, ...],
     initializer: Initializer,
     collection: str = "params",
-    **traits: bool | str,
+    **traits: bool | str | float,
 ) -> Array:
     """Returns a float32 variable, like `module.param`. `traits` are the fields of `Declared`."""
 
@@ -97,11 +98,12 @@ def forget_bias(width: int, sources: int) -> Initializer:
 
 
 def embeddings(vectors: Callable[[], Float[np.ndarray, "names width"] | None]) -> Initializer:
-    """Draws from N(0, 1), and puts any word vectors in the last rows."""
+    """Draws from N(0, 1), and puts any word vectors in the last rows, cut to the table's width."""
 
     def initializer(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         table = random.standard_normal(shape, np.float32)
         if (known := vectors()) is not None:
+            known = known[:, : shape[1]]
             np.copyto(table[-len(known) :], known, where=~np.isnan(known))
         return table
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from sgg_jax.ops.boxes import iou
 
 _TILE = 512
-LOWEST_SCORE, _CLASS_OVERLAP = 0.01, 0.3
+LOWEST_SCORE, CLASS_OVERLAP = 0.01, 0.3
 Kept = Bool[Array, " candidates"]
 
 
@@ -73,6 +73,7 @@ def best_detections(
     scores: Float[Array, "proposals classes"],
     boxes: Float[Array, "proposals #classes 4"],
     limit: int,
+    overlap: float = CLASS_OVERLAP,
 ) -> Chosen:
     """Runs NMS for each non-background class. A proposal gets its best class that survives."""
     proposals, classes = scores.shape
@@ -89,7 +90,7 @@ def best_detections(
     def enough(kept: Kept) -> Array:
         return (first_kept(kept) < len(order)).sum() >= limit
 
-    first = first_kept(survivors(regressed, label, score > LOWEST_SCORE, _CLASS_OVERLAP, enough))
+    first = first_kept(survivors(regressed, label, score > LOWEST_SCORE, overlap, enough))
     chosen = (first < len(order)) & (first <= jnp.sort(first)[min(limit, proposals) - 1])
     [rows] = jnp.nonzero(chosen, size=limit)
     real = jnp.arange(limit) < chosen.sum()

@@ -1,18 +1,15 @@
 """A user's own code in a run: its copies, whether it may be run, and whether it has changed."""
 
 import ast
-import hashlib
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from sgg_jax._internal.outputs import written_whole
 from sgg_jax.config import plugins
+from sgg_jax.config.trust import is_trusted, trust
 from sgg_jax.errors import SggError
 from sgg_jax.models.assembly import Locate, Parts
 from sgg_jax.models.model import RelationModel
@@ -47,11 +44,7 @@ class Code(NamedTuple):
         for kind, reference in self.references.items():
             with written_whole(copy_of(kind, run)) as scratch:
                 scratch.write_bytes(self.sources[kind])
-            # With a read-only home folder, loading asks for --trust-code.
-            with suppress(OSError):
-                note = _trust_note(reference, self.sources[kind])
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.touch()
+            trust(reference, self.sources[kind])
 
     def changed_in(self, later: "Code") -> list[str]:
         """Returns the kinds that differ, or "model" if only the whole model's results do.
@@ -121,7 +114,7 @@ def locator(run: Path, trusted: bool, replaced: str | None = None) -> Locate:
             return None
         copy = copy_of(kind, run)
         source = copy.read_bytes() if copy.exists() else b""
-        if not trusted and not _trust_note(reference, source).exists():
+        if not trusted and not is_trusted(reference, source):
             read = f"Read {copy}. " if copy.exists() else ""
             raise SggError(
                 f"loading it would run the code {reference!r}, and nothing shows that you trained "
@@ -136,9 +129,3 @@ def locator(run: Path, trusted: bool, replaced: str | None = None) -> Locate:
         return None if current == source else copy
 
     return locate
-
-
-def _trust_note(reference: str, source: bytes) -> Path:
-    """Returns the file, outside any run, that says that this user trained with this very code."""
-    digest = hashlib.sha256(hashlib.sha256(source).digest() + reference.encode()).hexdigest()
-    return platformdirs.user_state_path("sgg-jax") / "trusted-code" / digest

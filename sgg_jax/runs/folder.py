@@ -13,7 +13,7 @@ from sgg_jax._internal.outputs import write_arrays, write_json, written_whole
 from sgg_jax.config.plugins import KEYS, plug_ins
 from sgg_jax.config.schema import Settings, as_written, flattened, with_options_apart
 from sgg_jax.data.overlap import Hashes
-from sgg_jax.data.scenes import FeatureSpec
+from sgg_jax.data.scenes import FeatureSpec, MapSpec
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
@@ -42,6 +42,7 @@ class RunRecord(_Versioned, frozen=True):
     probes: dict[str, Probe]  # of a user's own code
     first_format: int  # the version that the run began with
     checksums: dict[str, int] | None  # added when it is saved
+    maps: MapSpec | None = None  # if the model has its own RoI heads
 
     @classmethod
     def new(
@@ -51,9 +52,10 @@ class RunRecord(_Versioned, frozen=True):
         store_fingerprint: str,
         trained_on: dict[str, dict[str, int | str]],
         probes: Mapping[str, Probe],
+        maps: MapSpec | None = None,
     ) -> "RunRecord":
         about = config, features, store_fingerprint, trained_on, dict(probes)
-        return cls(FORMAT_VERSION, *about, FORMAT_VERSION, None)
+        return cls(FORMAT_VERSION, *about, FORMAT_VERSION, None, maps)
 
 
 def _checksum(value: object) -> int:

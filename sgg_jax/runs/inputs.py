@@ -17,15 +17,15 @@ from sgg_jax.data.given_boxes import described_image, with_given_boxes
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import annotated_pairs, candidate_pairs, recall_shares
 from sgg_jax.data.photos import photos_in, scene_photo
-from sgg_jax.data.scenes import Example, Examples, FeatureSpec, Scene, pair_rows
+from sgg_jax.data.scenes import Example, Examples, FeatureSpec, MapSpec, Scene, pair_rows
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.features import layout
-from sgg_jax.features.extractors import Extractor, ImageFeatures
-from sgg_jax.features.loading import run_network
-from sgg_jax.features.union_features import with_every_union
+from sgg_jax.features.extractors import Extractor, MapExtractor
+from sgg_jax.features.loading import RUN_FILE, stored_network
+from sgg_jax.features.stored_photos import StoredPhotos
 from sgg_jax.features.user_arrays import FEATURE_KEYS, Arrays, user_example
 
 SceneInput = Example | Mapping[str, Any]
@@ -37,12 +37,16 @@ class RunInputs:
     config: Settings
     features: FeatureSpec
     vocabulary: Vocabulary
+    maps: MapSpec | None
+    trust_code: bool
 
     @cached_property
     def extractor(self) -> Extractor:
         """Computes this run's kind of features, with the run's own copy of any weights."""
         if self.features.weights:
-            return Extractor(run_network(self.path), self.vocabulary)
+            file = self.path / RUN_FILE
+            network = stored_network(file.read_bytes(), file, trust_code=self.trust_code)
+            return (MapExtractor if self.maps else Extractor)(network, self.vocabulary)
         if self.features.is_users_own:
             raise SggError(
                 f"{self.path}: reads your own features, which it cannot compute from a photo. In "
@@ -70,10 +74,11 @@ class RunInputs:
         self, store: Store, split: Split, data: str | Path | None, photos: str | Path | None
     ) -> Examples:
         """Returns the split's examples with every union. `data` is what named the store."""
-        if photos is not None and self.config.task != "sgdet":
-            raise SggError("--photos would be ignored: only SGDet reads photos")
+        if photos is not None and self.config.task != "sgdet" and not self.maps:
+            raise SggError("--photos would be ignored: only SGDet and fine-tuning read photos")
         photos = photos or (self.config.photos if data is None else None)
-        return with_every_union(store, split, photos)
+        source = StoredPhotos(store, photos, lambda: self.extractor.network)
+        return source.examples(split, for_heads=bool(self.maps))
 
     def example(self, scene: SceneInput) -> Example:
         """Returns a scene with its features, which are computed unless they are the user's own."""
@@ -88,7 +93,7 @@ class RunInputs:
             raise SggError(f"`{next(iter(arrays))}` would be ignored: the run has {self.features}")
         image = with_given_boxes(image, entry, self.vocabulary, task, self.features.detector_logits)
         photo = scene_photo(photos_in(Path()), image) if self.extractor.network else None
-        return ImageFeatures(self.extractor, image, photo).given(
+        return self.extractor.image_features(image, photo).given(
             image, as_detections=task == "sgdet"
         )
 
@@ -113,7 +118,8 @@ class RunInputs:
         sizes = objects, sum(len(item.pairs.boxes) for item in items)
         objects, room = (1 << max(size - 1, 1).bit_length() for size in sizes)
         shape = Shape(len(items), objects, room, room)
-        packed = pack([items], shape, self.features, len(self.vocabulary.objects) + 1)
+        spec = self.features.without_features() if self.maps else self.features
+        packed = pack([items], shape, spec, len(self.vocabulary.objects) + 1)
         return jax.tree.map(lambda array: jnp.asarray(array[0]), packed)
 
     def _with_arrays(self, image: Scene, entry: Mapping[str, Any], arrays: Arrays) -> Example:

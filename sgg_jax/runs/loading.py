@@ -45,7 +45,8 @@ def load_run(
     with located(folder.path):
         if fusion is not None and not parts.fuses:
             raise SggError("this model has no fusion to replace")
-        model = parts.model(DataInfo.of(settings, vocabulary, record.features, lambda: statistics))
+        data = DataInfo.of(settings, vocabulary, record.features, lambda: statistics, record.maps)
+        model = parts.model(data)
         probes, code = probes_of(parts, model), folder.code(record)
     as_trained = all(code.computes_like(key, probes) for key in code.probes)
     if "fusion" not in code.probes:
@@ -86,4 +87,5 @@ def load_run(
         (progress.best_adjustment if known else None) if chosen_under else adjustment,
         chosen_under,
         stopped_at,
+        trust_code,
     )

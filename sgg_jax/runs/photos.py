@@ -18,7 +18,6 @@ from sgg_jax.data.scenes import Example, Scene, pair_rows
 from sgg_jax.errors import SggError, located, shortened
 from sgg_jax.evaluation.predictions import Prediction
 from sgg_jax.evaluation.seeds import checked_seeds
-from sgg_jax.features.extractors import ImageFeatures
 from sgg_jax.runs.records import check_top_k, graph_record
 from sgg_jax.runs.run import Run
 
@@ -45,8 +44,8 @@ def predict_photos(
         run: From `load_run` or `train`.
         photos: Files, or folders to search.
         boxes: A file or a list, with an entry for each photo. Without it, a detector is used.
-        detector: "own" or "owlvit". The default is the run's own, if it has one.
-        max_detections: The most boxes to detect in a photo. The default is 80.
+        detector: "own", "owlvit" or "FILE.py:NAME". The default is the run's own, if it has one.
+        max_detections: The most boxes to detect in a photo. The default is 80, or 64 on VGG16.
         effect: Replaces the config's effect, for example with "tde" or "none".
         seeds: With PUM, one prediction is made for each.
         top_k: The number of triples to keep for each photo.
@@ -79,7 +78,7 @@ def predict_photos(
                     scene = with_given_boxes(
                         scene, entry.fields, run.vocabulary, task, run.features.detector_logits
                     )
-            image_features = ImageFeatures(extractor, scene, photo, finder)
+            image_features = extractor.image_features(scene, photo, finder)
             if finder and task == "sgdet":
                 return image_features.detected()
             scene = _of_known_classes(image_features.detect().scene) if finder else scene

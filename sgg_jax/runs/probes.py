@@ -3,6 +3,7 @@
 Unlike a hash of its source, this ignores comments and notices a change in what the code imports.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from sgg_jax.config.schema import replaced
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
 from sgg_jax.data.pairs import candidate_pairs
-from sgg_jax.data.scenes import Example, Features, Scene, union_count
+from sgg_jax.data.scenes import Example, FeatureMaps, Features, MapSpec, Scene, union_count
 from sgg_jax.models.assembly import Parts
 from sgg_jax.models.calling import call
 from sgg_jax.models.interface import DataInfo
@@ -85,14 +86,23 @@ def _model_probe(model: RelationModel) -> Probe:
 
 
 def _made_up_batch(data: DataInfo) -> Any:
-    spec, count = data.features, len(_BOXES)
+    spec, count = data.packed, len(_BOXES)
     labels, unions = 1 + np.arange(count) % (data.classes - 1), union_count(count, spec.directed)
     scene = Scene(0, 640, 480, _BOXES, labels, np.empty((0, 3), np.int32))
     sizes = (count, spec.roi_dim), (unions, spec.union_dim), (count, data.classes)
-    example = Example(scene, Features(*(_waves(*size) for size in sizes)))
+    roi, union, logits = (_waves(*size) for size in sizes)
+    maps = _made_up_maps(data.maps) if data.maps else None
+    example = Example(scene, Features(roi, union, logits, maps=maps))
     shape = Shape(1, count, union_count(count, directed=True), unions)
     batch = pack([[Item(0, example, candidate_pairs(scene))]], shape, spec, data.classes)
     return jax.tree.map(lambda array: array[0], batch)
+
+
+def _made_up_maps(spec: MapSpec) -> FeatureMaps:
+    """Every level is the same square of cells."""
+    maps, side = spec.blank(), math.isqrt(spec.cells)
+    maps.row_length[:], maps.extent[:], maps.stride[:] = side, side, 640 / side
+    return maps._replace(cells=np.resize(_waves(10_007), maps.cells.shape))
 
 
 def _waves(*shape: int) -> np.ndarray:

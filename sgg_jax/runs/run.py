@@ -66,6 +66,7 @@ class Run:
     # The effect that validation chose the strength for. None if it was given, for every effect.
     chosen_under: Effect | None = field(default=None, repr=False)
     stopped_at: int | None = None  # the newest step of a run that is unfinished
+    trusts_backbone: bool = field(default=False, repr=False)  # to run a stranger's own backbone
     _predictors: dict[Effect, Predictor] = field(default_factory=dict, init=False, repr=False)
     _strengths: dict[object, float] = field(default_factory=dict, init=False, repr=False)
 
@@ -75,7 +76,8 @@ class Run:
 
     @cached_property
     def inputs(self) -> RunInputs:
-        return RunInputs(self.path, self.config, self.features, self.vocabulary)
+        about = self.config, self.features, self.vocabulary, self.model.data.maps
+        return RunInputs(self.path, *about, self.trusts_backbone)
 
     def effect(
         self, kind: str | None = None, baseline: str | None = None, subtract: str | None = None
@@ -224,7 +226,7 @@ class Run:
             raise SggError("the variables must have the names and shapes of `run.variables`")
         with located(self.path):
             code = Code.of(self.parts, self.model)
-        record = RunRecord.new(self.config, self.features, SAVED, {}, code.probes)
+        record = RunRecord.new(self.config, self.features, SAVED, {}, code.probes, self.inputs.maps)
         with writing_run(folder, record, self.vocabulary, self.statistics, variables, code):
             folder.save_scene_hashes(self.training_scenes.inherited())
             if self.features.weights:

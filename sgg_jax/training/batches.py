@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +15,24 @@ from sgg_jax.data.pairs import (
     annotated_pairs,
     assigned_labels,
     assigned_pairs,
+    overlapping,
     recall_shares,
     sample_pairs,
 )
 from sgg_jax.data.prefetch import prefetched
-from sgg_jax.data.scenes import Example, Scene, ordered_pairs, union_count, union_rows
+from sgg_jax.data.scenes import (
+    Example,
+    Features,
+    Scene,
+    ordered_pairs,
+    pair_rows,
+    union_count,
+    union_rows,
+)
 from sgg_jax.data.store.reading import Split
 from sgg_jax.errors import SggError, located
+from sgg_jax.features.stored_photos import SplitWithMaps
+from sgg_jax.training.sides import NO_FLIP, FlipTargets
 
 _GROUP_SIZE = 8  # the paper's images a device
 Sampler = Callable[[Sequence[Scene], np.random.Generator], Sequence[int]]
@@ -42,9 +54,17 @@ class TrainingBatches:
         """With `rewarded`, batches carry what is needed to measure their recall."""
         self._with_shares = rewarded or settings.loss.predicates != "drawn"
         self._split, self._settings, self._devices = split, settings, devices
-        self._indices = np.flatnonzero(split.relation_counts)
-        self._sampler, self._scenes = sampler, [split.scene(i) for i in self._indices.tolist()]
-        self._max_pairs = np.full(len(split), settings.sampling.max_pairs)
+        sampling, rules = settings.sampling, settings.sgdet
+        self._limits = (
+            rules.max_pairs or sampling.max_pairs,
+            rules.max_related or sampling.max_related,
+        )
+        related = [(i, self._truth(i)) for i in np.flatnonzero(split.relation_counts).tolist()]
+        self._indices = np.array([index for index, scene in related if len(scene.relations)], int)
+        if not len(self._indices):
+            raise SggError("sgdet.pairs is 'overlapping', but no training relation's boxes overlap")
+        self._sampler, self._scenes = sampler, [s for _, s in related if len(s.relations)]
+        self._max_pairs = np.full(len(split), self._limits[0])
         if split.detections:
             labels = (
                 assigned_labels(split.scene(i), split.seen(i)) for i in self._indices.tolist()
@@ -58,6 +78,15 @@ class TrainingBatches:
             )
         self._first = self._epoch(0)
         self.plan = self._planned(self._first)
+
+    def _truth(self, index: int) -> Scene:
+        """Returns a scene with the relations that training uses."""
+        scene = self._split.scene(index)
+        if self._settings.sgdet.pairs == "all":
+            return scene
+        return replace(
+            scene, relations=scene.relations[overlapping(scene, scene.relations[:, ::2])]
+        )
 
     def _epoch(self, number: int) -> np.ndarray:
         """Returns the split's scenes that an epoch visits, in order of their index."""
@@ -117,14 +146,22 @@ class TrainingBatches:
             for slot in np.sort(slots[slots != EMPTY]).tolist()
         }
         own = self._devices.own(slots).tolist()
-        shards = [[self._item(*drawn[slot]) for slot in row if slot != EMPTY] for row in own]
-        like = None if any(shards) else self._item(*next(iter(drawn.values())))
+        rows = [[drawn[slot] for slot in row if slot != EMPTY] for row in own]
+        wanted = [one for row in rows for one in row] or [next(iter(drawn.values()))]
+        items = [
+            Item(index, Example(scene, features), pairs, shares)
+            for (index, scene, pairs, shares), features in zip(
+                wanted, self._features([one[0] for one in wanted], step), strict=True
+            )
+        ]
+        remaining, like = iter(items), items[0]
+        shards = [[next(remaining) for _ in row] for row in rows]
         classes = len(self._split.vocabulary.objects) + 1
         return self._devices.shard(pack(shards, shape, self._split.spec, classes, like))
 
     def _draw(self, index: int, random: np.random.Generator) -> _Drawn:
-        split, sampling = self._split, self._settings.sampling
-        truth = scene = split.scene(index)
+        split, rules = self._split, self._settings.sgdet
+        truth = scene = self._truth(index)
         if split.detections:
             scene = split.seen(index)
             scene = replace(scene, labels=assigned_labels(truth, scene))
@@ -132,11 +169,35 @@ class TrainingBatches:
         stored, count = split.union_rows(index), len(scene.boxes)
         if stored is not None:
             stored = np.isin(union_rows(ordered_pairs(count), count, split.spec.directed), stored)
-        limits = sampling.max_pairs, sampling.max_related
-        pairs = sample_pairs(scene, matched, random, *limits, stored)
+        if rules.pairs == "overlapping":
+            near = overlapping(scene, ordered_pairs(count))
+            near[pair_rows(matched.pairs.boxes, count)] = True
+            stored = near if stored is None else stored & near
+        pairs = sample_pairs(scene, matched, random, *self._limits, stored, rules.matches)
         sizes = count, len(split.vocabulary.predicates) + 1
         shares = recall_shares(truth, matched, pairs, *sizes) if self._with_shares else None
         return index, scene, pairs, shares
 
-    def _item(self, index: int, scene: Scene, pairs: Pairs, shares: np.ndarray | None) -> Item:
-        return Item(index, Example(scene, self._split.features(index)), pairs, shares)
+    def _features(self, indices: Sequence[int], step: int) -> list[Features]:
+        return list(map(self._split.features, indices))
+
+
+class MapBatches(TrainingBatches):
+    """Batches with the backbone's maps. With `flips`, half of the photos are flipped first."""
+
+    def __init__(self, split: SplitWithMaps, flips: FlipTargets | None, *options: Any) -> None:
+        if flips or split.maps is None:
+            split.photos.check_photos(split)
+        self._with_maps, self._flips = split, flips
+        super().__init__(split, *options)
+
+    def _features(self, indices: Sequence[int], step: int) -> list[Features]:
+        return self._with_maps.features_of([(i, self._is_flipped(i, step)) for i in indices])
+
+    def _is_flipped(self, index: int, step: int) -> bool:
+        if self._flips is None:
+            return False
+        scene, (labels, predicates) = self._split.scene(index), self._flips
+        one_sided = NO_FLIP in labels[scene.labels] or NO_FLIP in predicates[scene.relations[:, 1]]
+        coin = np.random.default_rng([self._settings.seed, 3, step, index]).random() < 0.5
+        return coin and not one_sided

@@ -1,5 +1,7 @@
 """Flips half of a batch's scenes from left to right, on the device."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,8 @@ from sgg_jax.training.sides import NO_FLIP, FlipTargets
 def randomly_flipped(
     batch: Batch, key: Key[Array, ""], spec: FeatureSpec, targets: FlipTargets
 ) -> Batch:
+    if batch.maps is not None:  # their photos were flipped as they were read
+        return flipped(batch, batch.maps.flipped, spec, targets)
     coins = jax.vmap(jax.random.bernoulli)(scene_keys(key, batch))
     return flipped(batch, coins, spec, targets)
 
@@ -23,8 +27,8 @@ def flipped(
     batch: Batch, chosen: Bool[Array, " images"], spec: FeatureSpec, targets: FlipTargets
 ) -> Batch:
     """Flips the chosen scenes, except those with a class that has no flipped form."""
-    # A mean over a box is the same in a mirror, but a detector's features still show the old sides.
-    exact = spec.extractor in ("layout", "resnet")
+    # A mean over a box is the same in a mirror, but most other features still show the old sides.
+    exact = batch.maps is not None or not spec.shows_sides
     labels, predicates = (
         jnp.where(exact | (mirror == np.arange(len(mirror))), mirror, NO_FLIP) for mirror in targets
     )
@@ -56,12 +60,11 @@ def flipped(
         changes["boxes_per_class"] = objects, reflected(columns(batch.boxes_per_class, labels))
     if batch.recall_shares is not None:
         changes["recall_shares"] = pairs, columns(batch.recall_shares, predicates)
-    if exact:
+    if spec.has_layout and batch.maps is None:
         changes["roi_features"] = objects, layout.BOX_FLIP.apply(batch.roi_features)
         changes["union_features"] = unions, layout.PAIR_FLIP.apply(batch.union_features)
-    return batch._replace(
-        **{
-            name: jnp.where(rows.reshape(-1, *[1] * (new.ndim - 1)), new, getattr(batch, name))
-            for name, (rows, new) in changes.items()
-        }
-    )
+    chosen_rows: dict[str, Any] = {
+        name: jnp.where(rows.reshape(-1, *[1] * (new.ndim - 1)), new, getattr(batch, name))
+        for name, (rows, new) in changes.items()
+    }
+    return batch._replace(**chosen_rows)

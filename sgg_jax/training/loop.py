@@ -10,16 +10,18 @@ import jax
 import numpy as np
 
 from sgg_jax.config.plugins import naming_users_lines
+from sgg_jax.features.stored_photos import SplitWithMaps
 from sgg_jax.models.interface import Variables
 from sgg_jax.models.variables import variable_shapes
 from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.progress import Plateau, Progress
 from sgg_jax.training import reinforcement
-from sgg_jax.training.batches import TrainingBatches
+from sgg_jax.training.batches import MapBatches, TrainingBatches
 from sgg_jax.training.job import Job
 from sgg_jax.training.monitor import Monitor
 from sgg_jax.training.objective import supervised
+from sgg_jax.training.sides import flips_for
 from sgg_jax.training.step import TrainState, build_step, initial_state
 from sgg_jax.training.validation import Validator
 
@@ -97,13 +99,19 @@ class Trainer:
         (settings, steps_done), progress = self._progress.stage(self._settings), self._progress
         rewarded = progress.reinforced_from is not None
         parts, model, _, training, *_ = self._job
-        objective = supervised(parts, model, training)
+        flips = None if rewarded else flips_for(settings, training)
+        objective = supervised(parts, model, flips)
         if rewarded:
             rollouts = settings.reinforcement.rollouts
             objective = partial(reinforcement.objective, model, rollouts=rollouts)
         step = build_step(model, settings, self._devices, objective)
         sampler = parts.built("sampler", model.data)
-        batches = TrainingBatches(training, settings, sampler, self._devices, rewarded)
+        options = settings, sampler, self._devices, rewarded
+        if model.data.maps:
+            split = SplitWithMaps(training, self._job.photos)
+            batches: TrainingBatches = MapBatches(split, flips, *options)
+        else:
+            batches = TrainingBatches(training, *options)
         state, before = self._devices.replicate(state), progress.step - steps_done
         last, silent = before + settings.steps, self._devices.process > 0
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from sgg_jax._internal import devices
 from sgg_jax.data.batch import Batch
 from sgg_jax.losses.supervised import Loss
-from sgg_jax.models.interface import EXPLORE, Outputs, Variables
+from sgg_jax.models.interface import EXPLORE, DataInfo, Outputs, Variables
 from sgg_jax.models.labelling import final_objects
 from sgg_jax.models.rows import sum_by
 
@@ -17,12 +17,12 @@ REWARD_DEPTH = 100
 
 
 def recall(
-    outputs: Outputs, batch: Batch, given_labels: bool, depth: int = REWARD_DEPTH
+    outputs: Outputs, batch: Batch, data: DataInfo, depth: int = REWARD_DEPTH
 ) -> Float[Array, " images"]:
     """Each image's R@`depth`, as a fraction, among the batch's pairs."""
     assert batch.recall_shares is not None
     objects, images = (
-        final_objects(outputs.object_logits, batch, given_labels),
+        final_objects(data, outputs.object_logits, batch),
         len(batch.object_start),
     )
     predicate_scores = outputs.predicate_scores[0, :, 1:]
@@ -48,7 +48,7 @@ def objective(model: Any, variables: Variables, batch: Batch, key: Array, *, rol
     """
 
     def reward(outputs: Outputs) -> Array:
-        return recall(jax.lax.stop_gradient(outputs), batch, model.data.given_labels)
+        return recall(jax.lax.stop_gradient(outputs), batch, model.data)
 
     def rollout(key: Array) -> tuple[Array, Array]:
         outputs, sown = model.apply(variables, batch, rngs={EXPLORE: key}, mutable=EXPLORE)

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from sgg_jax.config.schema import Settings
 from sgg_jax.data.scenes import Scene, offsets
+from sgg_jax.data.store.reading import Split
 from sgg_jax.data.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -24,6 +26,13 @@ class FlipTargets(NamedTuple):
 
     labels: Int[np.ndarray, " classes"]
     predicates: Int[np.ndarray, " predicates"]
+
+
+def flips_for(settings: Settings, training: Split) -> FlipTargets | None:
+    """Returns the targets, or None if the config has no flips."""
+    if not settings.sampling.flips:
+        return None
+    return find_flip_targets(training.scenes(), training.vocabulary)
 
 
 def find_flip_targets(scenes: Iterable[Scene], vocabulary: Vocabulary) -> FlipTargets:

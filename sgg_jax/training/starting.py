@@ -3,9 +3,12 @@
 import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import jax
 import msgspec
 import numpy as np
 from ml_collections import ConfigDict
@@ -15,10 +18,14 @@ from sgg_jax._internal.signals import deferred_signals
 from sgg_jax.config.loading import settings_from
 from sgg_jax.config.schema import Settings, replaced
 from sgg_jax.data.overlap import Hashes, check_unseen, scene_hashes
+from sgg_jax.data.scenes import MapSpec
 from sgg_jax.data.statistics import check_table_size, count_statistics, sparse_table_rows
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.errors import SggError, explaining_memory, located
+from sgg_jax.features.loading import stored_network
+from sgg_jax.features.networks import PhotoNetwork
+from sgg_jax.features.stored_photos import StoredPhotos
 from sgg_jax.formats.named import lasting_name
 from sgg_jax.models.assembly import Parts
 from sgg_jax.models.interface import DataInfo, Variables
@@ -59,15 +66,20 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         hashes = _training_hashes(splits["train"], settings, folder, earlier)
         with located(store.name):
             _check_data(settings, splits["train"], _validation(splits), hashes)
-        settings, first_format = continuing(folder, _completed(settings, store, splits["train"]))
-        data = data_info(settings, splits["train"])
+        photos = StoredPhotos(store, settings.photos, partial(_network, store, devices))
+        network = photos.network if settings.finetune == "heads" else None
+        settings = _completed(settings, store, splits["train"], network)
+        settings, first_format = continuing(folder, settings)
+        data = data_info(settings, splits["train"], network.map_spec if network else None)
         parts = Parts(_with_vector_width(settings, data))
-        job = Job(parts, parts.model(data), store, splits["train"], _validation(splits), devices)
+        training, validation = splits["train"], _validation(splits)
+        job = Job(parts, parts.model(data), store, training, validation, devices, photos)
         code = Code.of(parts, job.model)
         for kind, reference in code.references.items():
             _log.info("the %s is %s%s", kind, reference, parts.described_options(kind))
         summaries = {name: split.summary() for name, split in splits.items()}
-        record = RunRecord.new(job.settings, store.spec, store.fingerprint, summaries, code.probes)
+        about = store.spec, store.fingerprint, summaries, code.probes, data.maps
+        record = RunRecord.new(job.settings, *about)
         record = msgspec.structs.replace(record, first_format=first_format)
         with (
             nullcontext() if devices.process else claimed(folder, record, store.vocabulary, code),
@@ -83,24 +95,45 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
             with deferred_signals() as signals, Checkpoints(folder.checkpoints) as checkpoints:
                 Trainer(job, folder, checkpoints, signals).run(first)
             devices.wait_for_all()
-    return load_run(folder.path, trust_code=True)
+    # The config named the model's code, but a backbone's came with the store.
+    return replace(load_run(folder.path, trust_code=True), trusts_backbone=False)
 
 
-def _completed(settings: Settings, store: Store, training: Split) -> Settings:
+def _network(store: Store, devices: Devices) -> PhotoNetwork:
+    return stored_network(store.extractor_weights(), store.name, devices.local())
+
+
+def _completed(
+    settings: Settings, store: Store, training: Split, network: PhotoNetwork | None
+) -> Settings:
     """Returns the settings with the store's defaults, and with paths that hold from any folder."""
     paths = {key: getattr(settings, key) for key in ("photos", "init_from")}
-    lasting = {key: path and lasting_name(path) for key, path in paths.items()}
-    rows = sparse_table_rows(training.scenes(), store.vocabulary)
-    return replaced(settings, {"data": store.name, "model.related_pairs": rows, **lasting})
+    changes: dict[str, Any] = {key: path and lasting_name(path) for key, path in paths.items()}
+    changes["model.related_pairs"] = sparse_table_rows(training.scenes(), store.vocabulary)
+    # A head that was adapted to the dataset labels boxes better than a model learns to.
+    adapted = store.spec.detector_logits and store.spec.has_layout
+    if adapted and settings.task != "predcls" and Parts(settings).learns:
+        changes["model.labels"] = settings.model.labels or "detector"
+    if network and settings.model.roi_head in ("own", network.roi_head):
+        changes["model.roi_head"] = network.roi_head
+    if network and changes.get("model.roi_head", "plain") != "plain":
+        width = changes["model.roi_dim"] = network.spec.roi_dim
+        if (given := settings.model.options.get("roi_dim")) not in (None, width):
+            raise SggError(
+                f"model.roi_dim is {given}, but the heads are copies of the backbone's, which are "
+                f"{width} wide. For new heads, set model.roi_head to 'plain'"
+            )
+    return replaced(settings, {"data": store.name, **changes})
 
 
-def data_info(settings: Settings, training: Split) -> DataInfo:
+def data_info(settings: Settings, training: Split, maps: MapSpec | None = None) -> DataInfo:
     overlapping, vocabulary = settings.model.count_pairs == "overlapping", training.vocabulary
     return DataInfo.of(
         settings,
         vocabulary,
         training.spec,
         lambda: count_statistics(training.scenes(), vocabulary, overlapping),
+        maps,
     )
 
 
@@ -143,6 +176,10 @@ def _check_data(
     )
     if lacking and not Parts(settings).learns:
         raise SggError(f"FREQ in {task} needs a detector's labels, and {spec} have none")
+    if lacking and settings.model.labels == "detector":
+        raise SggError(f"model.labels is 'detector', but {spec} have no detector's labels")
+    if settings.finetune == "heads" and not spec.weights:
+        raise SggError(f"finetune needs a backbone, and {spec} have none; extract from photos")
     check_table_size(training.vocabulary)
     if not training.relation_counts.any():
         raise SggError("the train split has no relation to learn from")
@@ -161,6 +198,9 @@ def _first_variables(job: Job, folder: RunFolder, earlier: EarlierRun | None) ->
     """Returns a new run's weights, and saves the statistics that they start from."""
     statistics, vocabulary = job.model.data.statistics, job.store.vocabulary
     variables = initial_variables(job.model, job.settings.seed)
+    if job.model.data.maps and job.settings.model.roi_head == job.photos.network.roi_head:
+        for collection, layers in job.photos.network.head_variables().items():
+            variables[collection]["roi_head"].update(jax.tree.map(np.array, layers))
     if earlier:
         variables = earlier.carry_over(variables, job.parts, job.model)
         statistics = earlier.with_seen_triples(statistics, vocabulary)

@@ -16,7 +16,7 @@ from sgg_jax.losses.supervised import Loss, Scalars
 from sgg_jax.models.interface import Variables
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.models.model import RelationModel
-from sgg_jax.models.variables import decay_mask
+from sgg_jax.models.variables import decay_mask, rate_shares
 from sgg_jax.training.optimizer import build_optimizer, rate_schedule
 
 Objective = Callable[[Variables, Batch, Array], Loss]
@@ -40,7 +40,7 @@ def build_step(
     model: RelationModel, settings: Settings, over: devices.Devices, objective: Objective
 ) -> Callable[[TrainState, Batch], tuple[TrainState, Scalars]]:
     optimizer = build_optimizer(settings.optimizer, decay_mask(model))
-    schedule = rate_schedule(settings)
+    schedule, rates = rate_schedule(settings), rate_shares(model)
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Scalars]:
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
@@ -55,7 +55,7 @@ def build_step(
 
         direction, moments = optimizer.update(gradients, state.optimizer, params)
         rate = schedule(state.step) * state.rate_scale
-        params = optax.apply_updates(params, optax.tree.scale(-rate, direction))
+        params = jax.tree.map(lambda p, d, share: p - rate * share * d, params, direction, rates)
         scalars = {
             "loss": sum(losses.values()),
             **{f"loss/{name}": loss for name, loss in losses.items()},

@@ -9,10 +9,12 @@ import numpy as np
 from flax import traverse_util
 from jaxtyping import Int
 
+from sgg_jax.data.scenes import FeatureSpec
 from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.translation import Renumbering
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
+from sgg_jax.features import layout
 from sgg_jax.models.assembly import Parts
 from sgg_jax.models.interface import DataInfo, Variables
 from sgg_jax.models.model import RelationModel
@@ -56,39 +58,62 @@ class EarlierRun:
     def carry_over(self, fresh: Variables, parts: Parts, model: RelationModel) -> Variables:
         """Returns `fresh` with this run's weights wherever they fit, and logs which do not.
 
-        Tables that start from counts, and running averages, stay those of the new data.
+        Tables that start from counts carry over only between the same classes, and running averages
+        only if the features are the same too.
         """
         with Checkpoints(self._folder.checkpoints, read_only=True) as checkpoints:
-            old = traverse_util.flatten_dict(checkpoints.tree(self._step, "variables")["params"])
-        new = traverse_util.flatten_dict(fresh["params"])
-        spec, vocabulary, axes = (
-            model.data.features,
-            model.data.vocabulary,
-            _class_axes(parts, model.data),
-        )
-        counted = {path[1:] for path, one in declarations(model).items() if one.counted}
-        names, carried, unfit = Renumbering(vocabulary, self._vocabulary), 0, []
-        for path in sorted(new.keys() - counted):
-            rows = [self._old_rows(axis, names) for axis in axes[path]]
+            old = traverse_util.flatten_dict(checkpoints.tree(self._step, "variables"))
+        new, data, spec = traverse_util.flatten_dict(fresh), model.data, model.data.features
+        counted = {path for path, one in declarations(model).items() if one.counted}
+        learned = {path for path in new.keys() - counted if path[0] == "params"}
+        sparse = data.related_pairs or self._record.config.model.related_pairs
+        if same_classes := data.vocabulary == self._vocabulary and not sparse:
+            state = new.keys() - learned if spec == self._record.features else counted
+            new |= {p: old[p] for p in state & old.keys() if old[p].shape == new[p].shape}
+        if not self._record.maps:  # the RoI heads start from the backbone's
+            learned = {path for path in learned if path[1] != "roi_head"}
+
+        names, axes = Renumbering(data.vocabulary, self._vocabulary), _class_axes(parts, data)
+        carried, unfit = 0, []
+        for path in sorted(learned):
+            rows = [self._old_rows(axis, names) for axis in axes[path[1:]]]
+            if path in old and (shared_rows := self._layout_rows(spec, new[path], old[path])):
+                rows[0], new[path][:] = shared_rows, 0
             if path not in old or old[path].shape != tuple(size for _, size in rows):
-                unfit.append("/".join(path))
+                unfit.append("/".join(path[1:]))
                 continue
             known = [np.flatnonzero(indices >= 0) for indices, _ in rows]
             taken = old[path][np.ix_(*(r[k] for (r, _), k in zip(rows, known, strict=True)))]
             new[path][np.ix_(*known)] = taken
             carried += taken.size
-        share = carried / sum(new[path].size for path in new.keys() - counted)
+        share = carried / sum(new[path].size for path in learned)
         if share < _LEAST_SHARE:
             raise SggError(
                 f"init_from: almost no weight of {self._folder.path} fits this model; use the "
                 "config that it trained with"
             )
-        self._report(share, names, unfit)
-        if spec != self._record.features:
-            _log.warning(
-                "init_from: it read %s, and this store has %s", self._record.features, spec
-            )
-        return {**fresh, "params": traverse_util.unflatten_dict(new)}
+        self._report(share, names, unfit, same_classes)
+        if spec != (before := self._record.features):
+            shared = "; the layout's weights carry over" * (spec.has_layout and before.has_layout)
+            _log.warning("init_from: it read %s, and this store has %s%s", before, spec, shared)
+        return traverse_util.unflatten_dict(new)
+
+    def _layout_rows(
+        self, spec: FeatureSpec, new: np.ndarray, old: np.ndarray
+    ) -> tuple[Rows, int] | None:
+        """For a kernel on features that share only their layout columns, returns those rows.
+
+        Its other rows start at zero, so the model starts by computing what it did.
+        """
+        before = self._record.features
+        if new.ndim != 2 or new.shape[1:] != old.shape[1:] or len(new) == len(old):
+            return None
+        for key in ("roi_dim", "union_dim") * (spec.has_layout and before.has_layout):
+            if (len(new), len(old)) == (getattr(spec, key), getattr(before, key)):
+                shared = getattr(layout.SPEC, key)
+                rows = np.r_[np.full(len(new) - shared, -1), len(old) - shared : len(old)]
+                return rows, len(old)
+        return None
 
     def _old_rows(self, axis: _Axis, names: Renumbering) -> tuple[Rows, int]:
         """Returns where each row of an axis comes from, and the size that the old axis has."""
@@ -101,12 +126,15 @@ class EarlierRun:
         rows[numbers[1:] == 0] = -1
         return np.r_[np.arange(own), rows.ravel()], own + each * old_count
 
-    def _report(self, share: float, names: Renumbering, unfit: list[str]) -> None:
+    def _report(
+        self, share: float, names: Renumbering, unfit: list[str], same_classes: bool
+    ) -> None:
         matched = [(np.count_nonzero(n), len(n) - 1) for n in (names.labels, names.predicates)]
         _log.info(
             "starting from step %d of %s: %.0f%% of the weights, with the rows of %d of %d object "
-            "classes and %d of %d predicates; counts and running averages are the new data's",
+            "classes and %d of %d predicates; tables of counts are %s",
             self._step, self._folder.path, 100 * share, *matched[0], *matched[1],
+            "that run's" if same_classes else "the new data's",
         )  # fmt: skip
         if unfit:
             shown = ", ".join(unfit[:8]) + f" and {len(unfit) - 8} more" * (len(unfit) > 8)

@@ -8,7 +8,6 @@ from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.splits import Evaluator, Request
-from sgg_jax.features.union_features import with_every_union
 from sgg_jax.models.interface import Variables
 from sgg_jax.runs.progress import Progress
 from sgg_jax.training.job import Job
@@ -18,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 class Validator:
     def __init__(self, job: Job) -> None:
-        parts, model, store, training, split, devices = job
+        parts, model, store, training, split, devices, photos = job
         settings = parts.settings
         assert split is not None
         self._settings, self._split = settings, split
@@ -28,7 +27,7 @@ class Validator:
             effect: Evaluator(Predictor(model, effect, devices.local()), *about)
             for effect in {self._effect, Effect.of(settings)}
         }
-        self._examples = with_every_union(store, split, settings.photos, devices.local(), keep=True)
+        self._examples = photos.examples(split, for_heads=bool(model.data.maps), keep=True)
 
     def validate(self, variables: Variables, progress: Progress) -> dict[str, float]:
         """Returns the metrics, and updates the best step and the plateau in `progress`."""

@@ -12,11 +12,10 @@ from safetensors.numpy import load_file
 import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.data.photos import read_photo
-from sgg_jax.data.scenes import Scene, network_scale, network_size, pair_rows
+from sgg_jax.data.scenes import Scene, network_scale, pair_rows
 from sgg_jax.data.store.opening import open_store
-from sgg_jax.features.canvas import on_canvas
 from sgg_jax.features.loading import load_network
-from sgg_jax.features.rcnn import FasterRcnn, proposals_from
+from sgg_jax.vision.detectors.rcnn import best_proposals
 
 EXPECTED = load_file(DETECTOR / "expected.safetensors")
 CHECKPOINT, PHOTO = DETECTOR / "model_final.pth", read_photo(DETECTOR / "image.png")
@@ -50,15 +49,16 @@ pytestmark = pytest.mark.usefixtures("only_one_device")
 
 @pytest.mark.parametrize("spare", [0, 128], ids=["its own canvas", "a larger canvas"])
 def test_pyramid_and_proposals(detector, spare):
-    canvas = on_canvas(PHOTO, network_size(SCENE))
-    canvas = canvas._replace(pixels=np.pad(canvas.pixels, ((0, spare // 4), (0, spare), (0, 0))))
+    pixels, size = detector.resizing.canvas(PHOTO, SCENE)
+    pixels = np.pad(pixels, ((0, spare // 4), (0, spare), (0, 0)))
 
-    def stages(module, canvas):
-        levels = module.levels(canvas)
-        return levels, proposals_from(module.rpn(levels, canvas))
+    def stages(variables, images, sizes):
+        maps = detector.modules["backbone"].apply(variables["backbone"], images, sizes)
+        rcnn = detector.modules["detector"].bind(variables["detector"])
+        return maps, best_proposals(rcnn.propose(maps, sizes))
 
-    apply = jax.jit(lambda p, c: FasterRcnn().apply({"params": p}, c, method=stages))
-    levels, proposals = jax.device_get(apply(detector.params["detector"], canvas))
+    maps, proposals = jax.device_get(jax.jit(stages)(detector.variables, pixels[None], size[None]))
+    levels = [maps[stride][0].transpose(2, 0, 1) for stride in sorted(maps)]
     for name, level in (("p4", levels[2]), ("p5", levels[3]), ("p6", levels[3][:, ::2, ::2])):
         _, rows, columns = EXPECTED[f"fpn.{name}"].shape
         assert_matches(level[:, :rows, :columns], EXPECTED[f"fpn.{name}"])
@@ -72,7 +72,7 @@ def test_pyramid_and_proposals(detector, spare):
 
 
 def test_the_detectors_own_head_and_its_detections(detector):
-    feature_maps = detector.look(PHOTO, SCENE, detecting=True)
+    feature_maps = detector.look(PHOTO, SCENE)
     roi, logits = detector.objects(feature_maps, SCENE)
     assert_matches(roi, EXPECTED["detector.roi_features"])
     assert_matches(logits, EXPECTED["detector.logits"])
@@ -90,7 +90,7 @@ def test_the_detectors_own_head_and_its_detections(detector):
 
 def test_the_relation_models_own_heads(imported):
     network = imported["predcls"].inputs.extractor.network
-    feature_maps = network.look(PHOTO, SCENE, detecting=True)
+    feature_maps = network.look(PHOTO, SCENE)
     assert_matches(network.objects(feature_maps, SCENE)[0], EXPECTED["relation.roi_features"])
     unions = network.unions(feature_maps, SCENE, EXPECTED["pairs"])
     assert_matches(unions, EXPECTED["relation.union_features"])

@@ -113,7 +113,7 @@ def test_logits_under_every_effect_and_final_objects(name, task):
     def run(variables, batch):
         outputs = {e: imported.model.apply(variables, batch, effect=Effect(e)) for e in effects}
         logits = {e: (one.predicate_logits, one.object_logits) for e, one in outputs.items()}
-        return logits, final_objects(outputs["none"].object_logits, batch, task == "predcls")
+        return logits, final_objects(imported.model.data, outputs["none"].object_logits, batch)
 
     logits, final = on_one_device(run, imported.variables, batch)
     objects = pairs = slice(0, 0)

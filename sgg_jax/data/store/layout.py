@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Int
 
 from sgg_jax.data.dataset import Dataset
-from sgg_jax.data.scenes import FeatureSpec, Scene, offsets, union_count
+from sgg_jax.data.scenes import FeatureSpec, MapSpec, Scene, offsets, union_count
 from sgg_jax.data.store.arrays import CHECKSUM, CHECKSUMS, checksum, read_whole, write_whole
-from sgg_jax.data.store.reading import DETECTIONS, EXTRACTOR, FORMAT, FORMAT_VERSION, PROGRESS
+from sgg_jax.data.store.reading import DETECTIONS, EXTRACTOR, FORMAT, FORMAT_VERSION, MAPS, PROGRESS
 
 _Arrays = dict[str, tuple[tuple[int, ...], Any]]  # each one's shape and type
 
@@ -43,6 +43,7 @@ class Contents:
     weights: bytes = b""
     made_with: Any = None  # any other inputs that must be unchanged for extraction to resume
     resumable: bool = True
+    maps: MapSpec | None = None  # if the backbone's maps are kept
 
     def size(self) -> int:
         """Returns the size in bytes, without annotations. With a detector it is an upper bound."""
@@ -62,6 +63,8 @@ class Contents:
         counts = np.array([len(scene.boxes) for scene in self.dataset.splits[split]], np.int64)
         arrays = features(counts, union_count(counts, spec.directed), spec.detector_logits)
         arrays = arrays if self.annotated else {}
+        if self.maps:
+            arrays[MAPS] = (len(counts), self.maps.cells, self.maps.channels), np.float16
         if room is None:
             return arrays
         counts = np.array(room.boxes[split], np.int64)
@@ -80,7 +83,9 @@ class Contents:
 def plan_of(contents: Contents) -> str:
     """Returns a hash of the inputs, to check that extraction can resume."""
     parts = contents.dataset, contents.spec, contents.annotated, contents.detections
-    described = msgspec.msgpack.encode([*parts, contents.made_with], enc_hook=np.ndarray.tobytes)
+    described = msgspec.msgpack.encode(
+        [*parts, contents.made_with, contents.maps], enc_hook=np.ndarray.tobytes
+    )
     return hashlib.sha256(described).hexdigest()
 
 

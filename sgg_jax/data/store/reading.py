@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import h5py
 import msgspec
@@ -31,14 +31,14 @@ from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 
 FORMAT = "sgg-jax feature store"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _SUMMED_SCENES = 32
 # h5py raises all of these for a damaged file.
 _UNREADABLE = (
     OSError, LookupError, RuntimeError, ValueError, TypeError, MemoryError, AttributeError,
     OverflowError,
 )  # fmt: skip
-DETECTIONS, EXTRACTOR, PROGRESS = "detections", "extractor", "scenes_done"
+DETECTIONS, EXTRACTOR, MAPS, PROGRESS = "detections", "extractor", "maps", "scenes_done"
 
 
 def store_file(path: Path) -> Path:
@@ -88,6 +88,9 @@ class Split:
             for key in needed
         }
         self._union_rows = SceneRows(seen, "union_rows", unions, store) if sampled else None
+        each = np.arange(len(self) + 1)
+        # `maps[i][0]` has the cells of the backbone's map, where the store keeps them.
+        self.maps = SceneRows(group, MAPS, each, store) if MAPS in group else None
 
     def _check_annotations(self) -> None:
         """Raises if the annotations are impossible. Older stores have no checksums to show it."""
@@ -113,7 +116,7 @@ class Split:
         return Example(self.seen(index), self.features(index))
 
     def features(self, index: int) -> Features:
-        rows = {key: rows[index] for key, rows in self._features.items()}
+        rows: dict[str, Any] = {key: rows[index] for key, rows in self._features.items()}
         return Features(**rows, union_rows=self.union_rows(index))
 
     def union_rows(self, index: int) -> Int[np.ndarray, " unions"] | None:

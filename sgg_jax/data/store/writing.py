@@ -10,20 +10,22 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import h5py
 import numpy as np
+from jaxtyping import Float
 from tqdm import tqdm
 
 from sgg_jax._internal.locks import exclusive
 from sgg_jax._internal.outputs import check_room, readable_size, replace_durably, writing_to
 from sgg_jax._internal.signals import deferred_signals
 from sgg_jax.data.scenes import Example, Features, Scene, check_finite, offsets, union_count
-from sgg_jax.data.store.arrays import CHECKSUMS, checksum
+from sgg_jax.data.store.arrays import CHECKSUMS, checksum, read_whole
 from sgg_jax.data.store.layout import Contents, create, plan_of, seal
-from sgg_jax.data.store.reading import DETECTIONS, FORMAT_VERSION, PROGRESS
+from sgg_jax.data.store.reading import DETECTIONS, EXTRACTOR, FORMAT_VERSION, MAPS, PROGRESS
 from sgg_jax.errors import SggError
 
 _log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class SceneFeatures(NamedTuple):
 
     annotated: Features | None
     detected: Example | None = None
+    cells: Float[np.ndarray, "cells channels"] | None = None  # of the backbone's map
 
 
 # Takes a split's name and a scene's index. Yields the features of that scene and all later ones.
@@ -68,6 +71,17 @@ def write_store_file(target: Path, contents: Contents, extract: Extract, overwri
         check_vacant(target, overwrite)
         _finish(partial, contents, extract, overwrite)
         replace_durably(partial, target)
+
+
+def unfinished_work(target: Path) -> tuple[str, bytes] | None:
+    """Returns the plan and the extractor's weights of the store's partial file, if it has both."""
+    partial = target.with_name(f"{target.name}.partial")
+    with (
+        suppress(OSError, KeyError, RuntimeError, ValueError),  # writing the store reports these
+        h5py.File(partial, "r", locking=False) as file,
+    ):
+        return file.attrs["plan"].decode(), read_whole(file[EXTRACTOR]).tobytes()
+    return None
 
 
 def _finish(partial: Path, contents: Contents, extract: Extract, start_over: bool) -> None:
@@ -172,6 +186,7 @@ class _SplitWriter:
         self._waiting.append(seen)
         for features in filter(None, (seen.annotated, seen.detected and seen.detected.features)):
             self._bytes += features.roi.nbytes + features.union.nbytes
+        self._bytes += 0 if seen.cells is None else seen.cells.nbytes
         count = len(self._waiting)
         if not (now or self._bytes > _BUFFER_BYTES or self.written + count == len(self._scenes)):
             return 0
@@ -180,6 +195,9 @@ class _SplitWriter:
             self._write(self._group, [s.annotated for s in self._waiting if s.annotated], *starts)
         if self._contents.detections:
             self._write_detections([s.detected for s in self._waiting if s.detected])
+        if self._contents.maps:
+            cells = [s.cells[None] for s in self._waiting if s.cells is not None]
+            self._write_rows(self._group, MAPS, cells, self.written)
         self.written, self._waiting, self._bytes = self.written + count, [], 0
         return count
 

@@ -23,17 +23,18 @@ class LabelDecoder(EmbeddingEncoder):
     # Motifs passes on the true labels in training, and VCTree samples of its own.
     in_tree: bool = False
     dropout: float = 0.0
+    orthogonal: bool = False  # whether it starts with orthogonal gates, and a forget bias of one
 
     def setup(self) -> None:
         width, precision = self.hidden_dim, self.precision
         # Row 0 starts a sequence, and label l is row l + 1.
         self.embedding = self.embedding_table("previous", extra_rows=1)
         fan_in = self.inputs + self.embedding.shape[1]
-        initializer = orthogonal_gates(width, fan_in) if self.in_tree else uniform(fan_in**-0.5)
-        bias = forget_bias(width, sources=int(self.in_tree))
+        initializer = orthogonal_gates(width, fan_in) if self.orthogonal else uniform(fan_in**-0.5)
+        bias = forget_bias(width, sources=int(self.orthogonal))
         self.input = Dense(6 * width, precision, initializer, bias)
         self.previous = Dense(6 * width, precision, initializer, bias=None)
-        initializer = orthogonal_gates(width, width) if self.in_tree else uniform(width**-0.5)
+        initializer = orthogonal_gates(width, width) if self.orthogonal else uniform(width**-0.5)
         self.recurrent = weight(
             self, "recurrent", (width, 5 * width), initializer, precision=precision
         )

@@ -18,7 +18,7 @@ Edges = Float[Array, "pairs hidden"]
 
 
 class GraphEncoder(EmbeddingEncoder):
-    # As published, these encoders see no labels. Only a detector's features know the classes, so
+    # As published, these encoders see no labels. Only an R-CNN's features know the classes, so
     # by default any other features come with label embeddings.
     label_embeddings: bool | None = None
 
@@ -47,7 +47,8 @@ class GraphEncoder(EmbeddingEncoder):
 
         embeds = self.label_embeddings
         if embeds is None:
-            embeds = bool(self.data.word_vectors) or not self.data.features.detector_logits
+            spec = self.data.features
+            embeds = bool(self.data.word_vectors) or spec.has_layout or not spec.detector_logits
         parts = [batch.roi_features, *([self.embedded_labels(batch)] if embeds else [])]
         nodes, edges = network(project(*parts))
         average = baseline("object_input", parts, batch, train, effect)

@@ -112,4 +112,4 @@ class Kern(Part):
             states = graph.update(states, graph.project(*halves))
         read = graph.read_out(states, first).reshape(len(first), -1)
         logits = Dense(self.data.classes, precision, name="object_logits")(read)
-        return Encoded(ends, predicted_labels(logits, batch, train), logits)
+        return Encoded(ends, predicted_labels(self.data, logits, batch, train), logits)

@@ -140,7 +140,7 @@ class Transformer(TwoStageEncoder):
             )
             labelled = (
                 logits,
-                predicted_labels(logits, batch, train),
+                predicted_labels(self.data, logits, batch, train),
                 None if average is None else jnp.broadcast_to(classify(*average), logits.shape),
             )
         edge_stack = _Stack(*shared, self.edge_layers, name="edge_stack")

@@ -66,6 +66,11 @@ class TwoStageEncoder(EmbeddingEncoder):
         return ["dropout"] if self.data.given_labels else []
 
     @nn.nowrap
+    def label_decoder(self, inputs: int, in_tree: bool) -> LabelDecoder:
+        sizes = self.data, self.precision, self.hidden_dim, self.embed_dim, inputs
+        return LabelDecoder(*sizes, in_tree, self.dropout, orthogonal=in_tree, name="decoder")
+
+    @nn.nowrap
     def decoded(
         self,
         parts: Pieces,
@@ -77,14 +82,12 @@ class TwoStageEncoder(EmbeddingEncoder):
     ) -> Labelled:
         if self.data.given_labels:
             return None, batch.labels, None
-        width = sum(part.shape[1] for part in parts)
-        sizes = self.data, self.precision, self.hidden_dim, self.embed_dim
-        decoder = LabelDecoder(*sizes, width, in_tree, self.dropout, name="decoder")
+        decoder = self.label_decoder(sum(part.shape[1] for part in parts), in_tree)
         average = baseline("decoder_input", parts, batch, train, effect)
         if train:
             return *decoder.teach(parts, route, batch), None
         logits = decoder(parts, route)
-        labels = best_label(logits) if in_tree else final_labels(logits, batch)
+        labels = best_label(logits) if in_tree else final_labels(self.data, logits, batch)
         return logits, labels, None if average is None else decoder(average, route)
 
     @nn.nowrap

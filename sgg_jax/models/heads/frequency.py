@@ -17,7 +17,7 @@ class DetectorLabels(Part):
         if self.data.given_labels:
             return Encoded(batch.roi_features, batch.labels)
         logits = batch.detector_logits
-        return Encoded(batch.roi_features, final_labels(logits, batch), logits)
+        return Encoded(batch.roi_features, final_labels(self.data, logits, batch), logits)
 
 
 class Unchanged(nn.Module):

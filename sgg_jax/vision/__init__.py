@@ -1,0 +1,1 @@
+"""Backbones, detectors and RoI heads, as ordinary Flax modules."""

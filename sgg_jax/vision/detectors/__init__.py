@@ -1,0 +1,1 @@
+"""Detectors. Each turns one photo's maps into `Candidates`, of which NMS keeps the best."""
