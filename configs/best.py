@@ -29,6 +29,8 @@ MODEL = {
     "optimizer.schedule": "cosine",
     "sampling.max_pairs": 32,
     "sampling.flips": True,
+    "sgdet.matches": 1,  # with more, related pairs would crowd out all others
+    "sgdet.max_pairs": 96,
     "validation.every": 4000,
     "validation.effect": "none",
 }

@@ -65,10 +65,11 @@ def kept_settings(
 ) -> dict[str, Any]:
     """Returns the settings, by dotted key, that a resumed run keeps although its config differs.
 
-    Before format 6, a run stored its choice of label embeddings. Before format 5, tables were
-    dense, and the small presets had a `validation.effect` of None, which is now "none".
+    Before format 6, a run stored its choice of label embeddings, and no config changed SGDet's
+    rules. Before format 5, tables were dense, and the small presets had a `validation.effect` of
+    None, which is now "none".
     """
-    kept = {}
+    kept = {k: x for k, x in stored.items() if first_format < 6 and k.startswith("sgdet.")}
     if first_format < 6 and asked.get(key := "model.label_embeddings", False) is None:
         kept[key] = stored.get(key)
     if first_format < 5:

@@ -59,6 +59,7 @@ def adapted_plan(
             return
     chosen = np.sort(np.random.default_rng(0).permutation(boxed)[:_MOST_PHOTOS]).tolist()
     sample, shape = [scenes[i] for i in chosen], (network.map_spec.cells, network.map_spec.channels)
+    store.parent.mkdir(parents=True, exist_ok=True)
     check_room(store, plan.contents.size() + len(chosen) * np.empty(shape, network.dtype).nbytes)
     extractor, plan = plan.extractor, None
     _log.info("adapting the detector to the boxes of %s training photos", f"{len(chosen):,}")

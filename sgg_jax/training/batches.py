@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sgg_jax._internal.devices import Devices
+from sgg_jax.config.plugins import naming_users_lines
 from sgg_jax.config.schema import Settings
 from sgg_jax.data.batch import Batch, Item, pack
 from sgg_jax.data.packing import EMPTY, Plan, Shape, plan_batches
@@ -91,7 +92,8 @@ class TrainingBatches:
     def _epoch(self, number: int) -> np.ndarray:
         """Returns the split's scenes that an epoch visits, in order of their index."""
         random = np.random.default_rng([self._settings.seed, 2, number])
-        drawn, count = np.asarray(self._sampler(self._scenes, random)), len(self._scenes)
+        with naming_users_lines():
+            drawn, count = np.asarray(self._sampler(self._scenes, random)), len(self._scenes)
         is_list = drawn.ndim == 1 and drawn.size and drawn.dtype.kind in "iu"
         if not (is_list and drawn.min() >= 0 and drawn.max() < count):
             raise SggError(
