@@ -13,7 +13,6 @@ the two labels. A fusion's number of positional arguments says what it is given:
 import itertools
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -130,23 +129,24 @@ def contributions(fuse: Fusion, *branches: Array) -> Float[Array, "*pairs branch
 
 # In the effects, `predict(x, z)` is the prediction y from the context x and the label prior z.
 # x̄ and z̄ are what they become when the objects' features are replaced by a baseline.
-Context = TypeVar("Context")
-Predict = Callable[[Context, Logits], Logits]
+type Predict[Context] = Callable[[Context, Logits], Logits]
 
 
-def total_direct_effect(predict: Predict[Context], x: Context, x_bar: Context, z: Logits) -> Logits:
+def total_direct_effect[Context](
+    predict: Predict[Context], x: Context, x_bar: Context, z: Logits
+) -> Logits:
     """TDE (Eqs. 7–9): y(x, z) − y(x̄, z), what the objects' own features add to the labels."""
     return predict(x, z) - predict(x_bar, z)
 
 
-def natural_indirect_effect(
+def natural_indirect_effect[Context](
     predict: Predict[Context], x_bar: Context, z: Logits, z_bar: Logits
 ) -> Logits:
     """NIE: y(x̄, z) − y(x̄, z̄), what the features add only by way of the labels."""
     return predict(x_bar, z) - predict(x_bar, z_bar)
 
 
-def total_effect(
+def total_effect[Context](
     predict: Predict[Context], x: Context, x_bar: Context, z: Logits, z_bar: Logits
 ) -> Logits:
     """TE: y(x, z) − y(x̄, z̄), which is TDE + NIE."""

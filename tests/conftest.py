@@ -35,7 +35,6 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and commands inherit the 
     if not os.environ.get("SGG_OPTIMISE"):
         options["jax_disable_most_optimizations"] = True
         flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
-        flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
         os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     for name, value in options.items():
         os.environ[name.upper()] = str(value)

@@ -14,10 +14,6 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 40
-    strategy:
-      fail-fast: false
-      matrix:
-        python: ["3.11", "3.12"]
     env:
       # PyTorch's CPU build, which spares several GB.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -25,7 +21,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
           cache: pip
           cache-dependency-path: constraints.txt
       - run: .ci/run
@@ -36,7 +32,6 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12"]
         source: [wheel, git]
     steps:
       - uses: actions/checkout@v4
@@ -44,7 +39,7 @@ jobs:
           fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
       - run: .ci/installed ${{ matrix.source }}
 
   slow:
@@ -57,5 +52,5 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version-file: .python-version
       - run: make test-slow

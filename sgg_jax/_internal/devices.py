@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,6 @@ from sgg_jax._internal.schedulers import own_gpus
 from sgg_jax.errors import SggError
 
 AXIS = "devices"
-Tree = TypeVar("Tree")
 
 
 class Lane:
@@ -35,7 +34,7 @@ class Lane:
     def _on_device(self) -> Any:
         return self.put(self._params)
 
-    def put(self, tree: Tree) -> Tree:
+    def put[Tree](self, tree: Tree) -> Tree:
         return jax.device_put(tree, self._device)
 
     def call(self, compiled: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
@@ -82,7 +81,7 @@ class Devices:
     def are_cpus(self) -> bool:
         return self._devices[0].platform == "cpu"
 
-    def local(self) -> "Devices":
+    def local(self) -> Devices:
         return Devices(self._devices)
 
     def own(self, by_device: np.ndarray) -> np.ndarray:
@@ -101,7 +100,7 @@ class Devices:
         """Returns once every process has come this far."""
         self.summed(np.zeros(1))
 
-    def for_saving(self, tree: Tree) -> Tree:
+    def for_saving[Tree](self, tree: Tree) -> Tree:
         """NumPy's arrays, or else arrays of all processes, of which Orbax has each write a part."""
         tree = jax.device_get(tree)
         if self.processes == 1:
@@ -109,16 +108,16 @@ class Devices:
         everywhere = NamedSharding(Mesh(np.array(self._all), (AXIS,)), PartitionSpec())
         return jax.tree.map(partial(jax.make_array_from_process_local_data, everywhere), tree)
 
-    def first(self) -> "Devices":
+    def first(self) -> Devices:
         return Devices(self._devices[:1])
 
     def lanes(self, params: Any) -> Lanes:
         return Lanes([Lane(device, params) for device in self._devices])
 
-    def replicate(self, tree: Tree) -> Tree:
+    def replicate[Tree](self, tree: Tree) -> Tree:
         return jax.device_put(tree, NamedSharding(self._mesh, PartitionSpec()))
 
-    def shard(self, tree: Tree) -> Tree:
+    def shard[Tree](self, tree: Tree) -> Tree:
         """Sends each slice of the leading axis to its device."""
         return jax.device_put(tree, NamedSharding(self._mesh, PartitionSpec(AXIS)))
 
@@ -174,7 +173,7 @@ def index() -> Array | int:
     return 0 if count() == 1 else jax.lax.axis_index(AXIS)
 
 
-def total(tree: Tree) -> Tree:
+def total[Tree](tree: Tree) -> Tree:
     """Returns the sum over devices."""
     # On one device, XLA would still copy everything through an all-reduce.
     return tree if count() == 1 else jax.lax.psum(tree, AXIS)

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any
 from zipfile import ZipFile
 
 import ijson
@@ -19,7 +19,6 @@ from sgg_jax.errors import SggError, located
 if TYPE_CHECKING:
     import numpy as np
 
-T = TypeVar("T")
 
 MAX_LINE_BYTES = 64 << 20
 MAX_JSON_BYTES = 2 << 30
@@ -32,7 +31,7 @@ def open_file(path: Path, mode: str) -> Any:
     return opener(path, mode)
 
 
-def _decode(text: str, kind: type[T]) -> T:
+def _decode[T](text: str, kind: type[T]) -> T:
     try:
         # Not strict, because data frames write the index 1 as 1.0 or "1".
         return msgspec.json.decode(text, type=kind, strict=False)
@@ -68,7 +67,7 @@ def read_lines(path: Path, errors: str = "strict") -> Iterator[tuple[str, str]]:
             raise SggError(f"{path}:{number}: cut off or not UTF-8 text ({error})") from None
 
 
-def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
+def read_json_lines[T](path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
     """Yields `FILE:LINE` and the record on each line."""
     for place, line in read_lines(path):
         with located(place):
@@ -78,7 +77,7 @@ def read_json_lines(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
         yield place, record
 
 
-def read_json(path: Path, kind: type[T]) -> T:
+def read_json[T](path: Path, kind: type[T]) -> T:
     with _reading(path) as file, located(path):
         if _unpacked_size(path) > MAX_JSON_BYTES:
             unpacked = " unpacked" if path.suffix == ".gz" else ""
@@ -109,21 +108,21 @@ def read_arrays(path: Path, needed: Sequence[str]) -> "dict[str, np.ndarray]":
             raise SggError(f"{path}: damaged or cut off") from None
 
 
-def stream_json(path: Path, kind: type[T]) -> Iterator[T]:
+def stream_json[T](path: Path, kind: type[T]) -> Iterator[T]:
     """Yields the entries of a JSON list, without loading the whole file."""
     with _reading(path) as file:
         for index, value in enumerate(ijson.items(file, "item", use_float=True)):
             yield converted(value, kind, f"{path}: entry {index}")
 
 
-def stream_json_members(path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
+def stream_json_members[T](path: Path, kind: type[T]) -> Iterator[tuple[str, T]]:
     """Yields the keys and values of a JSON object, without loading the whole file."""
     with _reading(path) as file:
         for key, value in ijson.kvitems(file, "", use_float=True):
             yield key, converted(value, kind, f"{path}: entry {key!r}")
 
 
-def converted(value: object, kind: type[T], place: str) -> T:
+def converted[T](value: object, kind: type[T], place: str) -> T:
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:

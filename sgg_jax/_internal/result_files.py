@@ -48,6 +48,6 @@ def _is_ours(path: Path, kind: Kind) -> bool:
     try:
         with open_file(path, "rb") as file:
             start = file.read(_BYTES_READ)
-    except (OSError, EOFError, zlib.error):
+    except OSError, EOFError, zlib.error:
         return False
     return not start or re.match(_STARTS[kind], start) is not None

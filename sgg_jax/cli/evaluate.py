@@ -73,7 +73,7 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         _report(evaluation, {"task": flags.task}, flags)
 
 
-def _score_run(flags: Namespace) -> tuple["Evaluation", dict[str, object]]:
+def _score_run(flags: Namespace) -> tuple[Evaluation, dict[str, object]]:
     run = sgg_jax.load_run(flags.workdir, flags.fusion, trust_code=flags.trust_code)
     effect = run.effect(flags.effect, flags.effect_baseline, flags.effect_subtract)
     if flags.adjustment is not None:
@@ -105,7 +105,7 @@ def _score_run(flags: Namespace) -> tuple["Evaluation", dict[str, object]]:
     }
 
 
-def _report(evaluation: "Evaluation", about: dict[str, object], flags: Namespace) -> None:
+def _report(evaluation: Evaluation, about: dict[str, object], flags: Namespace) -> None:
     from sgg_jax.report.tables import curve_table, metrics_table, oracle_table, predicates_table
 
     about |= {"predicates_per_pair": flags.vrd} if flags.vrd else {}

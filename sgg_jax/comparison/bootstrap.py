@@ -29,7 +29,7 @@ class Interval(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, values: Resampled) -> "Interval":
+    def of(cls, values: Resampled) -> Interval:
         ends = np.percentile(values[1:], [50 - CONFIDENCE / 2, 50 + CONFIDENCE / 2])
         return cls(float(values[0]), *ends.tolist())
 

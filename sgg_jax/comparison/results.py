@@ -40,7 +40,7 @@ class Row:
         """Returns the sample standard deviation over seeds, or None if there is only one."""
         return float(np.std(self.by_seed[metric], ddof=1)) if len(self.runs) > 1 else None
 
-    def gain_over(self, other: "Row", metric: str) -> Interval:
+    def gain_over(self, other: Row, metric: str) -> Interval:
         """Returns this row minus `other`. Both use the same resamplings, so it is paired."""
         return Interval.of(
             (self.recalls.metrics[metric] - other.recalls.metrics[metric]).clip(-100, 100)

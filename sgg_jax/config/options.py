@@ -3,6 +3,7 @@
 import ast
 import inspect
 import math
+from annotationlib import Format, ForwardRef
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -82,14 +83,15 @@ def takes(part: Callable[..., Any], argument: str) -> bool:
 
 def _parameters(part: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(part).parameters
+        return inspect.signature(part, annotation_format=Format.FORWARDREF).parameters
     except ValueError:  # a built-in function may have no signature
         return {}
 
 
 def _kind(parameter: inspect.Parameter) -> Any:
     """Returns the annotation, or else the default's type. A whole number admits fractions too."""
-    if parameter.annotation is not _EMPTY and not isinstance(parameter.annotation, str):
-        return parameter.annotation
+    annotation = parameter.annotation
+    if annotation is not _EMPTY and not isinstance(annotation, str | ForwardRef):
+        return annotation
     kind = type(parameter.default)
     return int | float if kind is int else kind if kind in (bool, float, str, tuple) else Any

@@ -5,7 +5,7 @@ Each part of a model declares its own settings: see `sgg_jax.config.options`.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -139,7 +139,7 @@ class Effect(_Section, frozen=True):
     subtract: Subtract = "logits"
 
     @classmethod
-    def of(cls, settings: "Settings", kind: EffectKind | None = None) -> "Effect":
+    def of(cls, settings: Settings, kind: EffectKind | None = None) -> Effect:
         """Returns the config's effect, or another kind with the config's options."""
         return cls(kind or settings.effect, settings.effect_baseline, settings.effect_subtract)
 
@@ -218,10 +218,7 @@ def replaced(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     return checked(values, Settings)
 
 
-Section = TypeVar("Section", bound=_Section)
-
-
-def checked(values: Mapping[str, Any], kind: type[Section]) -> Section:
+def checked[Section: _Section](values: Mapping[str, Any], kind: type[Section]) -> Section:
     """Converts plain values, or text that spells them, and names the key of any that is wrong."""
     try:
         plain = with_options_apart(msgspec.to_builtins(values, enc_hook=str))

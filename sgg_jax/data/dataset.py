@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -112,11 +112,9 @@ class SceneRecord(ObjectsRecord, gc=False, omit_defaults=True):
         return Scene(image_id, self.width, self.height, boxes, labels, relations, file)
 
 
-Record = TypeVar("Record", bound=ObjectsRecord)
-Parsed = TypeVar("Parsed")
-
-
-def read_records(path: Path, kind: type[Record]) -> Iterator[tuple[str, Record]]:
+def read_records[Record: ObjectsRecord](
+    path: Path, kind: type[Record]
+) -> Iterator[tuple[str, Record]]:
     """Yields `FILE:LINE` and the record of each image. The ids 17 and "17" are the same."""
     seen: set[str] = set()
     for place, record in read_json_lines(path, kind):
@@ -139,7 +137,7 @@ def read_scenes(path: Path, vocabulary: Vocabulary) -> Iterator[Scene]:
         check_annotated_frame(sample.items)
 
 
-def parse_record(record: Mapping[str, Any], kind: type[Parsed]) -> Parsed:
+def parse_record[Parsed](record: Mapping[str, Any], kind: type[Parsed]) -> Parsed:
     """Checks a dictionary and converts it to `kind`. Its values may be arrays and paths."""
     fields = msgspec.to_builtins(dict(record), enc_hook=_plain)
     return converted(fields, kind, "not a scene")

@@ -5,7 +5,7 @@ enough to tell the frame, so the checks use a sample of the file's images.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -17,7 +17,6 @@ from sgg_jax.ops.boxes import iou
 
 Boxes = Float[np.ndarray, "boxes 4"]
 Sizes = Float[np.ndarray, "boxes 2"]  # of each box's image
-Item = TypeVar("Item")
 
 _ADVICE = "give x1, y1, x2, y2 in the pixels of the annotated width and height"
 _SAMPLED_IMAGES, _BEST_BOXES = 256, 40
@@ -25,7 +24,7 @@ _SAME_IOU = 0.9
 _CLEAR_CHANGE = 0.2  # in IoU
 
 
-class Sample(Generic[Item]):
+class Sample[Item]:
     """Keeps a bounded number of a stream's items, evenly spread over it."""
 
     def __init__(self) -> None:
@@ -54,7 +53,7 @@ class Predicted(NamedTuple):
         boxes: Boxes,
         labels: Int[np.ndarray, " boxes"],
         scores: Float[np.ndarray, " boxes"],
-    ) -> "Predicted":
+    ) -> Predicted:
         rows = np.lexsort((labels, *boxes.T, -scores))[:_BEST_BOXES]
         return cls(truth, boxes[rows], labels[rows])
 

@@ -39,7 +39,7 @@ class Plan:
     shapes: tuple[Shape, ...]  # one a step
     sizes: Int[np.ndarray, " scenes"]  # equal for scenes of as many objects and pairs
 
-    def shuffled(self, random: np.random.Generator) -> "Plan":
+    def shuffled(self, random: np.random.Generator) -> Plan:
         by_size = np.argsort(self.sizes, kind="stable")
         swapped = np.full(len(by_size) + 1, EMPTY)
         swapped[by_size] = np.lexsort((random.random(len(by_size)), self.sizes))

@@ -25,7 +25,7 @@ class Matched(NamedTuple):
     pairs: Pairs
     overlap: Float[np.ndarray, " matches"]  # the product of the two boxes' IoUs
 
-    def only(self, kept: Bool[np.ndarray, " matches"]) -> "Matched":
+    def only(self, kept: Bool[np.ndarray, " matches"]) -> Matched:
         pairs = Pairs(self.pairs.boxes[kept], self.pairs.predicates[kept])
         return Matched(self.relation[kept], pairs, self.overlap[kept])
 

@@ -4,16 +4,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 _REACH = 16  # a group spans at most this many times its size, which limits the waiting results
 
 
-def prefetched(
+def prefetched[Job, Result](
     work: Callable[[Job], Result], jobs: Iterable[Job], threads: int = 1
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Yields `work(job)` for each job, in order. Uses at least `threads` threads."""
     workers = max(threads, min(6, (os.cpu_count() or 1) // 2))
     pending: deque[Future[Result]] = deque()
@@ -26,7 +23,7 @@ def prefetched(
             yield pending.popleft().result()
 
 
-def prefetched_in_groups(
+def prefetched_in_groups[Result](
     work: Callable[[list[int]], Iterable[Result]],
     kinds: Sequence[Hashable],
     size: int,

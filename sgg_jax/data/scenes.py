@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -14,7 +14,6 @@ from jaxtyping import Bool, Float, Int
 from sgg_jax.errors import SggError
 
 ImageId = int | str
-Count = TypeVar("Count", int, np.ndarray)
 # Extractor names for a user's own features. With the second, the unions are layout features.
 USERS_UNIONS, USERS_BOXES = "user", "user and layout"
 # Extractors whose features end in the layout features. A flip changes no others of the first two.
@@ -107,7 +106,7 @@ class Features(NamedTuple):
     maps: FeatureMaps | None = None  # only for a model that has its own RoI heads
 
     @classmethod
-    def of_maps(cls, maps: FeatureMaps, objects: int) -> "Features":
+    def of_maps(cls, maps: FeatureMaps, objects: int) -> Features:
         """Returns maps, with the empty features of `FeatureSpec.without_features`."""
         rows = objects, union_count(objects, directed=False)
         roi, union = (np.empty((count, 0), maps.cells.dtype) for count in rows)
@@ -158,7 +157,7 @@ class FeatureSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         """Whether any other columns may tell left from right."""
         return self.extractor not in _UNSIDED
 
-    def without_features(self) -> "FeatureSpec":
+    def without_features(self) -> FeatureSpec:
         """Describes what a model with its own RoI heads reads: one empty union for two pairs."""
         return msgspec.structs.replace(self, roi_dim=0, union_dim=0, directed=False)
 
@@ -214,7 +213,7 @@ def union_pairs(objects: int, directed: bool) -> Int[np.ndarray, "unions 2"]:
     return pairs if directed else pairs[pairs[:, 0] < pairs[:, 1]]
 
 
-def union_count(objects: Count, directed: bool) -> Count:
+def union_count[Count: (int, np.ndarray)](objects: Count, directed: bool) -> Count:
     return objects * (objects - 1) // (1 if directed else 2)
 
 

@@ -79,7 +79,7 @@ class Statistics:
         write_arrays(path, {field.name: getattr(self, field.name) for field in fields(self)})
 
     @classmethod
-    def load(cls, path: Path) -> "Statistics":
+    def load(cls, path: Path) -> Statistics:
         arrays = upgraded_statistics(read_arrays(path, ["seen_triples", "cooccurrence"]))
         if arrays.keys() != {field.name for field in fields(cls)}:
             raise SggError(f"{path}: damaged or cut off")

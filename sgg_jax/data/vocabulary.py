@@ -63,7 +63,7 @@ class Vocabulary:
     def predicate_index(self) -> ClassIndex:
         return ClassIndex("predicate", self.predicates)
 
-    def extended(self, objects: Iterable[str], predicates: Iterable[str]) -> "Vocabulary":
+    def extended(self, objects: Iterable[str], predicates: Iterable[str]) -> Vocabulary:
         """Returns a copy with any new names appended in alphabetical order. No index changes."""
         new_objects = set(map(_canonical, objects)).difference(self.object_index)
         new_predicates = set(map(_canonical, predicates)).difference(self.predicate_index)
@@ -71,7 +71,7 @@ class Vocabulary:
             (*self.objects, *sorted(new_objects)), (*self.predicates, *sorted(new_predicates))
         )
 
-    def changes_in(self, other: "Vocabulary") -> Iterator[str]:
+    def changes_in(self, other: Vocabulary) -> Iterator[str]:
         """Yields a message about the first difference in each of the two lists."""
         for kind in ("objects", "predicates"):
             names = itertools.zip_longest(getattr(self, kind), getattr(other, kind))

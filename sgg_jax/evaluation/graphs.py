@@ -30,7 +30,7 @@ class Graph:
     box_scores: Float[np.ndarray, " objects"] | None = None  # the confidence in each label
 
     @classmethod
-    def empty(cls, image_id: ImageId) -> "Graph":
+    def empty(cls, image_id: ImageId) -> Graph:
         none = np.empty(0, np.int32)
         return cls(image_id, np.empty((0, 4), np.float32), none, none.reshape(0, 3), np.empty(0))
 

@@ -27,14 +27,14 @@ class Matches(NamedTuple):
         graphs: Sequence[Graph],
         by_seed: Sequence[Ranks],
         unseen: Bool[np.ndarray, " relations"],
-    ) -> "Matches":
+    ) -> Matches:
         ids = np.array([str(scene.image_id) for scene in scenes])
-        guessed = np.concatenate(list(map(_guessed, scenes, graphs)))
+        guessed = np.concatenate(list(map(_guessed, scenes, graphs, strict=True)))
         ranks = np.array([found[2:] for found in by_seed], np.int32).transpose(2, 0, 1)
         return cls(ids, by_seed[0].image, by_seed[0].classes, unseen, guessed, ranks)
 
     @classmethod
-    def joined(cls, batches: Sequence["Matches"]) -> "Matches":
+    def joined(cls, batches: Sequence[Matches]) -> Matches:
         """Joins batches. Images are numbered in order of id, so the batching does not matter."""
         starts = offsets([len(batch.image_ids) for batch in batches])
         image = np.concatenate([b.image + at for b, at in zip(batches, starts, strict=False)])

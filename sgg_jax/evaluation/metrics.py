@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -18,7 +18,6 @@ from sgg_jax.evaluation.zero_shot import ZeroShot
 KS = (20, 50, 100)
 BY_PREDICATE = "mR", "ngmR", "mR_pooled"
 TRIPLES_PER_BATCH = 50_000
-Predicted = TypeVar("Predicted")
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def evaluate_graphs(
     return replace(totals.evaluation(), objects=objects.result())
 
 
-def batches(
+def batches[Predicted](
     predicted: Iterable[tuple[Scene, Predicted]],
     graph_of: Callable[[Predicted], Graph],
     objects: ObjectTotals,

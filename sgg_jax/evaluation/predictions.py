@@ -29,7 +29,7 @@ class Prediction(NamedTuple):
         pair_scores = self.object_scores[ordered_pairs(len(self.labels))].prod(axis=1)
         return pair_scores[:, None] * self.predicate_scores[:, 1:]
 
-    def adjusted(self, weights: Float[np.ndarray, " predicates-1"]) -> "Prediction":
+    def adjusted(self, weights: Float[np.ndarray, " predicates-1"]) -> Prediction:
         return self._replace(predicate_scores=adjusted_scores(self.predicate_scores, weights))
 
 

@@ -20,11 +20,11 @@ class ZeroShot:
     seen: bool
 
     @classmethod
-    def all_but(cls, seen_triples: Int[np.ndarray, "triples 3"]) -> "ZeroShot":
+    def all_but(cls, seen_triples: Int[np.ndarray, "triples 3"]) -> ZeroShot:
         return cls(np.unique(triple_codes(seen_triples)), seen=True)
 
     @classmethod
-    def read(cls, path: Path, objects: ClassIndex, predicates: ClassIndex) -> "ZeroShot":
+    def read(cls, path: Path, objects: ClassIndex, predicates: ClassIndex) -> ZeroShot:
         """Reads a JSON list of ["subject", "predicate", "object"]."""
         names = read_json(path, list[tuple[str, str, str]])
         with located(path):

@@ -36,7 +36,7 @@ Supplied = Mapping[str, Sequence[Scene]]
 class _Plan(NamedTuple):
     contents: Contents
     extractor: Extractor
-    detector: "Detector | None"
+    detector: Detector | None
     supplied: Supplied | None
 
 
@@ -98,7 +98,7 @@ def extract_store(
     if photos:
         _check_photos(scenes, photos)
 
-    def planned(network: "PhotoNetwork | None") -> _Plan:
+    def planned(network: PhotoNetwork | None) -> _Plan:
         using = Extractor(network, scenes.vocabulary)
         finder = using.detector(detector, max_detections) if detector else None
         pairs = None if is_layout else training_pairs or _SAMPLE_BYTES // (2 * using.spec.union_dim)
@@ -132,7 +132,7 @@ def extract_store(
 
 
 def _room(
-    dataset: Dataset, supplied: Supplied | None, detector: "Detector | None", pairs: int | None
+    dataset: Dataset, supplied: Supplied | None, detector: Detector | None, pairs: int | None
 ) -> DetectionRoom | None:
     if detector:
         boxes = {name: [detector.limit] * len(scenes) for name, scenes in dataset.splits.items()}
@@ -156,9 +156,9 @@ def _from_layout(plan: _Plan, split: str, first: int) -> Iterator[SceneFeatures]
     if supplied is None:
         return map(SceneFeatures, layout.extract_each(scenes))
     found = supplied[split][first:]
-    examples = map(Example, found, layout.extract_each(found))
+    examples = map(Example, found, layout.extract_each(found), strict=True)
     detected = (with_supplied_logits(example, vocabulary) for example in examples)
-    return map(SceneFeatures, layout.extract_each(scenes), detected)
+    return map(SceneFeatures, layout.extract_each(scenes), detected, strict=True)
 
 
 def _from_photos(

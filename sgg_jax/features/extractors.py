@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from sgg_jax.features.networks import PhotoMaps, PhotoNetwork
 
 _log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 # Which rows of a scene's unions to compute; None for all.
 Sampler = Callable[[Scene], Int[np.ndarray, " unions"] | None]
 Cells = Mapping[int, Float[np.ndarray, "cells channels"]]  # of some scenes' maps, by their index
@@ -30,7 +29,7 @@ Cells = Mapping[int, Float[np.ndarray, "cells channels"]]  # of some scenes' map
 class Extractor:
     """Uses `network`, or layout features if it is None. Classes are numbered by `vocabulary`."""
 
-    def __init__(self, network: "PhotoNetwork | None", vocabulary: Vocabulary) -> None:
+    def __init__(self, network: PhotoNetwork | None, vocabulary: Vocabulary) -> None:
         self.network, self.vocabulary = network, vocabulary
         self.spec = network.spec if network else layout.SPEC
         own = network.weights.about.classes if network else ()
@@ -48,20 +47,20 @@ class Extractor:
         self,
         image: Scene,
         photo: Image.Image | None,
-        detector: "Detector | None" = None,
-        maps: "PhotoMaps | None" = None,
-    ) -> "ImageFeatures":
+        detector: Detector | None = None,
+        maps: PhotoMaps | None = None,
+    ) -> ImageFeatures:
         if self.network and maps is None:
             assert photo is not None
             maps = self.network.look(photo, image)
         return ImageFeatures(self, image, photo, detector, maps)
 
-    def map_images(
+    def map_images[Result](
         self,
-        work: Callable[[int, "ImageFeatures"], Result],
+        work: Callable[[int, ImageFeatures], Result],
         scenes: Sequence[Scene],
         photos: Photos,
-        detector: "Detector | None" = None,
+        detector: Detector | None = None,
         known: Cells | None = None,
     ) -> Iterator[Result]:
         """Yields `work(index, features)` for each scene, in order, with every device kept busy.
@@ -78,7 +77,9 @@ class Extractor:
             if network and is_known:
                 found = [network.recalled(known[index], scenes[index]) for index in group]
             elif network:
-                canvases = list(map(network.resizing.canvas, filter(None, decoded), images))
+                canvases = list(
+                    map(network.resizing.canvas, filter(None, decoded), images, strict=True)
+                )
                 found = network.look_together(canvases, images, places)
             for index, image, photo, maps in zip(group, images, decoded, found, strict=True):
                 yield work(index, self.image_features(image, photo, detector, maps))
@@ -89,12 +90,12 @@ class Extractor:
         ]
         return prefetched_in_groups(each, kinds, places, self.threads)
 
-    def detector(self, name: str | None, limit: int | None) -> "Detector":
+    def detector(self, name: str | None, limit: int | None) -> Detector:
         from sgg_jax.features.detectors import detector_for
 
         return detector_for(self.network, self.vocabulary, name, limit)
 
-    def features(self, maps: "PhotoMaps | None", scene: Scene, rows: np.ndarray | None) -> Features:
+    def features(self, maps: PhotoMaps | None, scene: Scene, rows: np.ndarray | None) -> Features:
         """Returns the features of a scene's boxes, and of these rows of its unions, or of all."""
         if self.network and maps:
             roi, logits = self.network.objects(maps, scene)
@@ -103,7 +104,7 @@ class Extractor:
             roi, logits = layout.of_boxes(scene.boxes, size).astype(np.float16), None
         return Features(roi, self.unions(maps, scene, rows), logits, union_rows=rows)
 
-    def unions(self, maps: "PhotoMaps | None", scene: Scene, rows: np.ndarray | None) -> np.ndarray:
+    def unions(self, maps: PhotoMaps | None, scene: Scene, rows: np.ndarray | None) -> np.ndarray:
         pairs = union_pairs(len(scene.boxes), self.spec.directed)
         pairs = pairs if rows is None else pairs[rows]
         if not (self.network and maps):
@@ -116,7 +117,7 @@ class Extractor:
 class MapExtractor(Extractor):
     """Gives the backbone's maps in place of features, for a model with its own RoI heads."""
 
-    def features(self, maps: "PhotoMaps | None", scene: Scene, rows: np.ndarray | None) -> Features:
+    def features(self, maps: PhotoMaps | None, scene: Scene, rows: np.ndarray | None) -> Features:
         assert self.network and maps
         logits = self.network.objects(maps, scene)[1] if self.spec.detector_logits else None
         found = self.network.for_model(maps.pooled.cells, scene)
@@ -131,8 +132,8 @@ class ImageFeatures:
         extractor: Extractor,
         image: Scene,
         photo: Image.Image | None,
-        detector: "Detector | None",
-        maps: "PhotoMaps | None",
+        detector: Detector | None,
+        maps: PhotoMaps | None,
     ) -> None:
         self._extractor, self.maps = extractor, maps
         self._image, self._photo, self._detector = image, photo, detector

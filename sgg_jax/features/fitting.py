@@ -26,7 +26,7 @@ class Examples(NamedTuple):
     folds: Int[np.ndarray, " rows"]
 
     @classmethod
-    def joined(cls, each: Iterable["Examples"]) -> "Examples":
+    def joined(cls, each: Iterable[Examples]) -> Examples:
         return jax.tree.map(lambda *parts: np.concatenate(parts), *each)
 
 

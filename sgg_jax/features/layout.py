@@ -26,7 +26,7 @@ class Flip(NamedTuple):
     signs: Int[np.ndarray, " width"]
 
     @classmethod
-    def of(cls, measurements: int, negated: dict[int, int]) -> "Flip":
+    def of(cls, measurements: int, negated: dict[int, int]) -> Flip:
         """Builds a flip in which measurement i becomes minus measurement `negated[i]`."""
         source = np.array([negated.get(index, index) for index in range(measurements)])
         changes = np.isin(np.arange(measurements), list(negated))
@@ -62,7 +62,7 @@ def extract_each(scenes: Sequence[Scene]) -> Iterator[Features]:
         together, objects = extract(scenes[first:end]), counts[first:end]
         rois = np.split(together.roi, objects.cumsum()[:-1])
         unions = np.split(together.union, union_count(objects, directed=True).cumsum()[:-1])
-        yield from map(Features, rois, unions)
+        yield from map(Features, rois, unions, strict=True)
 
 
 def of_boxes(

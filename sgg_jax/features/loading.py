@@ -21,9 +21,9 @@ from sgg_jax.features.weights import (
     Weights,
     download,
     is_hub_name,
-    read_checkpoint,
     read_safetensors,
 )
+from sgg_jax.interop.checkpoints import read_checkpoint
 from sgg_jax.interop.convnets import RELATION
 from sgg_jax.interop.vits import QUERIES, TEXT_PREFIXES
 

@@ -118,7 +118,9 @@ class SplitWithMaps(Split):
             stored: Any = {key: rows[index] for key, rows in self._features.items()}
             return Features.of_maps(maps, int(self.object_counts[index]))._replace(**stored)
 
-        return list(map(features, (i for i, _ in requests), self.photos.maps(self, requests)))
+        return list(
+            map(features, (i for i, _ in requests), self.photos.maps(self, requests), strict=True)
+        )
 
 
 class _WithEveryUnion:

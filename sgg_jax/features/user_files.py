@@ -159,5 +159,5 @@ def _decoded(field: bytes, rows: int, name: str) -> np.ndarray:
     try:
         values = np.frombuffer(base64.b64decode(text, validate=True), "<f4")
         return values.reshape(rows, -1) if rows or len(values) else values
-    except (binascii.Error, ValueError):
+    except binascii.Error, ValueError:
         raise SggError(f"its {name} are not {rows} rows of float32 in base64") from None

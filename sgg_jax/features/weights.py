@@ -1,7 +1,6 @@
 """An extractor's weights: where they come from, and the form in which stores and runs keep them."""
 
 import hashlib
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from sgg_jax.config.schema import Precision
-from sgg_jax.errors import SggError, needing
+from sgg_jax.errors import SggError
 
 Kind = Literal[
     "resnet", "vgg16", "dinov2", "owlvit", "owlvit+dinov2", "plug-in",
@@ -50,7 +49,7 @@ class Weights(NamedTuple):
         precision: Precision,
         classes: tuple[str, ...] = (),
         reference: str = "",
-    ) -> "Weights":
+    ) -> Weights:
         tensors = {name: np.asarray(tensors[name], order="C") for name in sorted(tensors)}
         digest = hashlib.sha256(msgspec.json.encode([classes, list(tensors)]))
         for tensor in tensors.values():
@@ -62,12 +61,12 @@ class Weights(NamedTuple):
         return safetensors.numpy.save({**self.tensors, _ABOUT: about})
 
     @classmethod
-    def from_bytes(cls, data: bytes, precision: Precision | None = None) -> "Weights":
+    def from_bytes(cls, data: bytes, precision: Precision | None = None) -> Weights:
         """Reads the result of `to_bytes`. A given `precision` replaces the stored one."""
         tensors = read_safetensors(data)
         try:
             about = msgspec.json.decode(tensors.pop(_ABOUT).tobytes(), type=About)
-        except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
+        except KeyError, msgspec.DecodeError, UnicodeDecodeError:
             raise SggError("damaged: it does not say what network it holds") from None
         precision = precision or about.precision
         weights = cls.of(about.kind, tensors, precision, about.classes, about.reference)
@@ -100,22 +99,3 @@ def download(name: str, file: str = "model.safetensors") -> Path:
             f"cannot download {repository} ({cause}). Offline, copy the hub's cache from another "
             "machine, or give the path of its model.safetensors as the extractor"
         ) from error
-
-
-def read_checkpoint(path: Path) -> dict[str, np.ndarray]:
-    """The model's tensors in a checkpoint of the reference. No code in the file is run."""
-    if not path.is_file():
-        raise SggError(f"{path}: no such file")
-    with needing("torch", "reading a PyTorch checkpoint"):
-        import torch
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise SggError(f"{path}: not a checkpoint of plain tensors, so it is not loaded") from None
-    except Exception as error:  # a damaged file can fail in any part of the loader
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise SggError(f"{path}: cut off, or not a PyTorch checkpoint ({cause})") from error
-    state = saved.get("model", saved.get("state_dict", saved)) if isinstance(saved, dict) else None
-    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
-        raise SggError(f"{path}: holds no dictionary of weights")
-    return {k.removeprefix("module."): v.detach().float().numpy() for k, v in state.items()}

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -20,7 +19,6 @@ _SPLIT_WORDS = {
     "test": "test",
 }  # fmt: skip
 _BACKGROUND = "__background__"
-Value = TypeVar("Value")
 Id = int | str
 
 
@@ -174,7 +172,7 @@ def _add_rows(records: Mapping[str, SceneRecord], rows: _Rows | None, names: Seq
             )
 
 
-def _get(listed: Mapping[str, Value], key: Id, kind: str) -> Value:
+def _get[Value](listed: Mapping[str, Value], key: Id, kind: str) -> Value:
     if str(key) not in listed:
         raise SggError(f"there is no {kind} with the id {key}")
     return listed[str(key)]

@@ -48,7 +48,7 @@ class DataInfo:
         features: FeatureSpec,
         count: Callable[[], Statistics] | None = None,
         maps: MapSpec | None = None,
-    ) -> "DataInfo":
+    ) -> DataInfo:
         model = settings.model
         of_model = model.word_vectors, model.related_pairs, maps, model.labels == "detector"
         return cls(vocabulary, features, settings.task, count, *of_model, settings.sgdet)
@@ -106,7 +106,7 @@ class Encoded(NamedTuple):
     logits: Float[Array, "objects classes"] | None = None  # None where the labels are given
     pair_states: Float[Array, "pairs width"] | None = None
     # The same with the objects' features replaced by a baseline. Only an effect needs it.
-    counterfactual: "Encoded | None" = None
+    counterfactual: Encoded | None = None
     auxiliary: Mapping[str, Any] = FrozenDict()  # for the losses
     subtracts: bool = False  # whether the causal head subtracts two contexts, or concatenates them
 

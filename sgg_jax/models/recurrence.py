@@ -8,7 +8,7 @@ gathers the recurrent kernel's gradient into one large product after the loop.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from sgg_jax.ops.matmul import input_gradient, kernel_gradient, matmul
 
 NO_ROW = 1 << 29  # reads zeros and writes nothing, as does any row past the last
 
-Carry = TypeVar("Carry")
 State = Float[Array, "lanes hidden"]
 Memories = Float[Array, "lanes sources hidden"]
 Cell = Callable[[Float[Array, "lanes gates"], Memories], tuple[State, State]]
@@ -35,7 +34,7 @@ class Route(NamedTuple):
     sources: Int[Array, "objects sources"]  # rows that were visited earlier, or NO_ROW
 
     @classmethod
-    def by_key(cls, batch: Batch, key: Array, sources: Array | None = None) -> "Route":
+    def by_key(cls, batch: Batch, key: Array, sources: Array | None = None) -> Route:
         """Visits each image's objects by rising key, and equal keys in the input's order.
 
         Without `sources`, it is a chain: each row starts from the one before it.
@@ -51,7 +50,7 @@ class Route(NamedTuple):
         """Each row's place in `order`."""
         return jnp.zeros_like(self.order).at[self.order].set(jnp.arange(len(self.order)))
 
-    def repeated(self, copies: int) -> "Route":
+    def repeated(self, copies: int) -> Route:
         """The route through `copies` versions of the objects, one after another."""
 
         def shifted(rows: Array) -> Array:
@@ -60,7 +59,7 @@ class Route(NamedTuple):
         lengths = jnp.tile(self.length, copies)
         return Route(shifted(self.order), shifted(self.start), lengths, shifted(self.sources))
 
-    def walk(
+    def walk[Carry](
         self, visit: Callable[[Array, Array, Carry], Carry], carry: Carry, backwards: bool = False
     ) -> Carry:
         """Calls `visit(rows, their sources, carry)` at each step. An ended lane has NO_ROW."""

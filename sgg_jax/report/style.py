@@ -4,14 +4,11 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import ParamSpec, TypeVar
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-Arguments = ParamSpec("Arguments")
-Key = TypeVar("Key")
 # Dark enough for white text, and easy to tell apart.
 _COLOURS = (
     "#1f77b4", "#d62728", "#2b8a3e", "#e8590c", "#7048e8", "#c2255c", "#0b7285", "#8c564b",
@@ -22,7 +19,7 @@ GREY = "#adb5bd"
 WIDTH = 10.0  # inches
 
 
-def coloured(keys: Iterable[Key]) -> dict[Key, str]:
+def coloured[Key](keys: Iterable[Key]) -> dict[Key, str]:
     return dict(zip(dict.fromkeys(keys), itertools.cycle(_COLOURS)))
 
 
@@ -31,7 +28,7 @@ def shortened(name: str, longest: int = 22) -> str:
     return name if len(name) <= longest else f"{name[: longest - 1]}…"
 
 
-def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
+def styled[**Arguments](draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
     """Applies our style during `draw` only. Dollar signs in names are not parsed as formulas."""
 
     @wraps(draw)

@@ -30,7 +30,7 @@ class Code(NamedTuple):
     probes: Mapping[str, Probe]
 
     @classmethod
-    def of(cls, parts: Parts, model: RelationModel) -> "Code":
+    def of(cls, parts: Parts, model: RelationModel) -> Code:
         references = plugins.plug_ins(parts.settings)
         copies = {kind: parts.locate(kind, reference) for kind, reference in references.items()}
         sources = {
@@ -46,7 +46,7 @@ class Code(NamedTuple):
                 scratch.write_bytes(self.sources[kind])
             trust(reference, self.sources[kind])
 
-    def changed_in(self, later: "Code") -> list[str]:
+    def changed_in(self, later: Code) -> list[str]:
         """Returns the kinds that differ, or "model" if only the whole model's results do.
 
         A part may have moved to another file, and its comments may have changed.
@@ -58,7 +58,7 @@ class Code(NamedTuple):
     def computes_like(self, key: str, probes: Mapping[str, Probe]) -> bool:
         return key not in self.probes or same_probe(self.probes[key], probes.get(key, ()))
 
-    def _has(self, kind: str, later: "Code") -> bool:
+    def _has(self, kind: str, later: Code) -> bool:
         if kind not in self.references or kind not in later.references:
             return False
         if kind in self.probes:
@@ -73,7 +73,7 @@ def _definition(source: bytes, name: str) -> list[str]:
     """Returns the top-level statements that `name` depends on, without comments or docstrings."""
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # a damaged copy
+    except SyntaxError, ValueError:  # a damaged copy
         return [source.hex()]
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(

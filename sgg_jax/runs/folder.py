@@ -53,7 +53,7 @@ class RunRecord(_Versioned, frozen=True):
         trained_on: dict[str, dict[str, int | str]],
         probes: Mapping[str, Probe],
         maps: MapSpec | None = None,
-    ) -> "RunRecord":
+    ) -> RunRecord:
         about = config, features, store_fingerprint, trained_on, dict(probes)
         return cls(FORMAT_VERSION, *about, FORMAT_VERSION, None, maps)
 

@@ -25,7 +25,7 @@ class TrainingScenes(NamedTuple):
     hashes: Hashes | None  # older runs and imported checkpoints have none
 
     @classmethod
-    def of(cls, folder: RunFolder, record: RunRecord) -> "TrainingScenes":
+    def of(cls, folder: RunFolder, record: RunRecord) -> TrainingScenes:
         kept = has_scene_hashes(record.format_version) and record.store_fingerprint != IMPORTED
         return cls(str(folder.path), record, folder.scene_hashes() if kept else None)
 

@@ -9,7 +9,8 @@ from sgg_jax.data.statistics import count_statistics
 from sgg_jax.data.vocabulary import read_vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.features.loading import checked_network
-from sgg_jax.features.weights import Weights, read_checkpoint
+from sgg_jax.features.weights import Weights
+from sgg_jax.interop.checkpoints import read_checkpoint
 from sgg_jax.interop.convnets import RELATION
 from sgg_jax.interop.predictor import import_predictor
 from sgg_jax.models.assembly import Parts

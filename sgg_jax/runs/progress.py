@@ -12,7 +12,7 @@ class Plateau(msgspec.Struct, frozen=True):
     failures: int = 0
     decays: int = 0
 
-    def after(self, score: float, settings: OptimizerSettings) -> "Plateau":
+    def after(self, score: float, settings: OptimizerSettings) -> Plateau:
         """`patience` checks in a row that miss the best score by `threshold` cause a decay."""
         if self.best is None or score > self.best + settings.threshold:
             return Plateau(score, 0, self.decays)

@@ -99,7 +99,7 @@ class Run:
         strength: float | Literal["auto"] = "auto",
         effect: str | Effect | None = None,
         data: str | Path | None = None,
-    ) -> "Run":
+    ) -> Run:
         """The same model with another strength of logit adjustment; 0 turns it off.
 
         "auto" chooses it under `effect`, on the validation split of `data` if that has one, and

@@ -114,7 +114,7 @@ class TrainingBatches:
             compiled=shapes,
         )
 
-    def after(self, steps_done: int) -> Generator[Batch, None, None]:
+    def after(self, steps_done: int) -> Generator[Batch]:
         return prefetched(self._load, self._steps(steps_done))
 
     def check_finite(self, steps_done: int) -> None:

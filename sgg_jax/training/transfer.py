@@ -155,6 +155,6 @@ def _class_axes(parts: Parts, data: DataInfo) -> dict[tuple[str, ...], list[_Axi
 
     plain, objects, predicates = shapes(0, 0), shapes(1, 0), shapes(0, 1)
     return {
-        path: list(map(_Axis, shape, objects[path] - shape, predicates[path] - shape))
+        path: list(map(_Axis, shape, objects[path] - shape, predicates[path] - shape, strict=True))
         for path, shape in plain.items()
     }

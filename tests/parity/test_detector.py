@@ -166,7 +166,7 @@ class RunsCode:
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(vocabulary, tmp_path, command, change, message):
-    saved = torch.load(CHECKPOINT, weights_only=True)
+    saved = torch.load(CHECKPOINT, weights_only=False)
     change(saved["model"])
     torch.save(saved, tmp_path / "changed.pth")
     flags = (
@@ -183,7 +183,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(vocabulary, tmp_path, command
 
 
 def test_an_old_style_file_with_its_optimiser_and_vg150s_dictionary(imported, vocabulary, tmp_path):
-    saved = torch.load(CHECKPOINT, weights_only=True)
+    saved = torch.load(CHECKPOINT, weights_only=False)
     saved["optimizer"] = torch.optim.SGD([torch.ones(1)], 0.1, 0.9).state_dict()
     torch.save(saved, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
     names = json.loads(vocabulary.read_text())

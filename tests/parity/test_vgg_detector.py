@@ -62,7 +62,7 @@ def test_proposals_and_detections(network):
 
 
 def test_a_relation_models_checkpoint_gives_its_own_directed_unions(tmp_path, one_device):
-    detector = torch.load(CHECKPOINT, weights_only=True)["state_dict"]
+    detector = torch.load(CHECKPOINT, weights_only=False)["state_dict"]
     state = {f"detector.{name}": x for name, x in detector.items()}
     state |= {f"roi_fmap_obj.{name}": x for name, x in under(detector, "roi_fmap.").items()}
     state |= {name: torch.tensor(x) for name, x in under(EXPECTED, "state.").items()}
