@@ -9,6 +9,7 @@ from sgg_jax.data.scenes import FeatureMaps, Scene
 from sgg_jax.models.encoders.inputs import Position, class_probabilities
 from sgg_jax.models.geometry import box_geometry, pair_geometry
 from sgg_jax.models.interface import DataInfo, Encoded, Outputs, PairFeatures, Part
+from sgg_jax.models.label_tables import label_table
 from sgg_jax.models.labelling import predicted_labels
 from sgg_jax.models.layers import BatchNorm, Dense, LayerNorm, dropout
 from sgg_jax.models.pair_tables import FrequencyTable
@@ -29,6 +30,7 @@ __all__ = [
     "Batch", "BatchNorm", "DataInfo", "Dense", "Effect", "Encoded", "FeatureMaps", "Fraction",
     "FrequencyTable", "LayerNorm", "Outputs", "PaddedSquare", "PairFeatures", "Part", "Position",
     "Positive", "Scene", "ShorterSide", "Stretched", "box_geometry", "class_probabilities",
-    "constant", "dropout", "embeddings", "image_means", "matmul", "object_keys", "pair_geometry",
-    "pair_keys", "predicted_labels", "roi_align", "same_image", "shared_key", "sum_pairs", "weight",
+    "constant", "dropout", "embeddings", "image_means", "label_table", "matmul", "object_keys",
+    "pair_geometry", "pair_keys", "predicted_labels", "roi_align", "same_image", "shared_key",
+    "sum_pairs", "weight",
 ]  # fmt: skip

@@ -35,6 +35,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and commands inherit the 
     if not os.environ.get("SGG_OPTIMISE"):
         options["jax_disable_most_optimizations"] = True
         flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+        flags.append("--xla_cpu_opt_preset=FAST_COMPILE")
         os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     for name, value in options.items():
         os.environ[name.upper()] = str(value)
@@ -58,7 +59,7 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def hub():
-    from sgg_jax.features.weights import download
+    from sgg_jax.features.hub import download
 
     try:
         download("resnet18")

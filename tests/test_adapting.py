@@ -49,7 +49,7 @@ def tiny_hub(tmp_path_factory):
     folders = tiny_vits(tmp_path_factory.mktemp("hub"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "sgg_jax.features.loading.download",
+            "sgg_jax.features.hub.download",
             lambda name, file="model.safetensors": folders[name] / file,
         )
         yield

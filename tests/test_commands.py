@@ -89,7 +89,7 @@ def test_scoring_a_file_and_importing_the_package_load_no_heavy_library(dataset,
         ("train --config dist:demo --workdir bad.jsonl", "bad.jsonl: File exists"),
         ("train --config typo.py", r"typo.py:4: .*sed"),
         ("extract --dataset nowhere --extractor layout --out s", "nowhere: no such dataset folder"),
-        ("extract --dataset {dataset} --extractor resnet --out s", "unknown extractor 'resnet'"),
+        ("extract --dataset {photos} --extractor resnet --out s", "unknown extractor 'resnet'"),
         ("extract --dataset {dataset} --extractor layout --out {store}", "already exists"),
         ("evaluate --workdir nowhere", "nowhere: is not a folder"),
         ("evaluate --workdir {run} --split dev", "has no 'dev' split"),
@@ -124,7 +124,7 @@ def test_scoring_a_file_and_importing_the_package_load_no_heavy_library(dataset,
     ],
 )
 def test_a_mistake_gives_one_line_and_a_failing_status(
-    line, cause, command, dataset, store, run, tmp_path, monkeypatch
+    line, cause, command, dataset, photos, store, run, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bad.jsonl").write_text("\n{image_id: 1}\n")
@@ -134,7 +134,7 @@ def test_a_mistake_gives_one_line_and_a_failing_status(
         "    config.sed = 1\n    return config\n"
     )
     status, output, errors = command(
-        *line.format(dataset=dataset, store=store, run=run.path).split()
+        *line.format(dataset=dataset, photos=photos, store=store, run=run.path).split()
     )
     assert status in (1, 2) and not output
     assert re.fullmatch(rf"error: .*{cause}.*\n", errors)

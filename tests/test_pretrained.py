@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 
 from sgg_jax.data.photos import read_photo
 from sgg_jax.data.scenes import Scene
-from sgg_jax.features import names, weights
+from sgg_jax.features import names
+from sgg_jax.features.hub import download
 from sgg_jax.features.loading import load_network
 from sgg_jax.vision.backbones import resnet, vgg, vit
 
@@ -31,8 +32,8 @@ def file_of(name, real, folder):
     if not real:
         return tiny_vits(folder)[name] / "model.safetensors"
     for other in ["config.json", *["vocab.json", "merges.txt"] * (name == "owlvit")]:
-        weights.download(name, other)
-    return weights.download(name)
+        download(name, other)
+    return download(name)
 
 
 def scene_of(photo):
@@ -77,7 +78,7 @@ def test_owlvit_from_names_and_a_photo_to_boxes_and_scores(real, photo, tmp_path
     centre, sides = np.split(outputs.pred_boxes[0].numpy(), 2, axis=1)
     expected = np.hstack([centre - sides / 2, centre + sides / 2]).clip(0, 1 - 1 / side)
     assert_matches(boxes / side, expected)
-    found = network.detect_by_name(maps, scene, 5).scene
+    found = network.detect(maps, scene, 5, by_name=True).scene
     token, label = divmod(int(outputs.logits.argmax()), len(NAMES))
     assert found.labels[found.scores.argmax()] == label + 1
     np.testing.assert_allclose(
@@ -86,17 +87,17 @@ def test_owlvit_from_names_and_a_photo_to_boxes_and_scores(real, photo, tmp_path
 
 
 def test_names_are_split_as_by_the_real_tokenizer(hub):
-    files = [weights.download("owlvit", name) for name in ("vocab.json", "merges.txt")]
+    files = [download("owlvit", name) for name in ("vocab.json", "merges.txt")]
     texts = [*NAMES, "T-shirt", "a  b\tc", "咖啡杯", "they're 42", "very " * 20]
     tokenizer = transformers.CLIPTokenizer.from_pretrained(files[0].parent, pad_token="!")
     expected = tokenizer(texts, padding="max_length", truncation=True, max_length=16).input_ids
-    assert names.token_numbers(texts, *files, 16).tolist() == expected
+    assert names.token_numbers(texts, names.read_tokenizer(*files), 16).tolist() == expected
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("real", [True])
 def test_vgg16(photo):
-    network, state = load_network("vgg16", None, "float32"), load_file(weights.download("vgg16"))
+    network, state = load_network("vgg16", None, "float32"), load_file(download("vgg16"))
     scene, functional = scene_of(photo), torch.nn.functional
     maps, x = network.look(photo, scene), normalised(network.resizing.canvas(photo, scene).pixels)
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from sgg_jax.data.dataset import read_dataset
 from sgg_jax.data.photos import read_photo
 from sgg_jax.data.scenes import FeatureMaps, Scene, network_size
-from sgg_jax.features import weights
+from sgg_jax.features.hub import download
 from sgg_jax.features.loading import load_network
 from sgg_jax.ops import nms
 from sgg_jax.ops.boxes import iou
@@ -146,7 +146,7 @@ def test_a_pretrained_resnet_matches_pytorch_on_a_real_photo(
     pixels = torch.nn.functional.pad(pixels.permute(2, 0, 1), (0, 30, 0, 8))  # to 832 × 608
     with torch.no_grad():
         # In float32, PyTorch's own ResNet-50 is further than 1e-4 from the true values.
-        model = transformers_resnet(weights.download(name), **config).double()
+        model = transformers_resnet(download(name), **config).double()
         stages = model(pixels[None], output_hidden_states=True).hidden_states[1:]
     maps = jax.device_get(exact.look(photo, scene).maps)
     for ours, theirs in zip(maps.values(), stages, strict=True):

@@ -9,7 +9,8 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -159,6 +160,13 @@ def join_processes(
             "--coordinator, --processes and --process-id"
         ) from None
     return Devices(jax.devices())
+
+
+def fastest_precision() -> Literal["bfloat16", "float32"]:
+    """Returns bfloat16 on an accelerator, or on a CPU that has instructions for it."""
+    described = Path("/proc/cpuinfo")
+    on_cpu = described.exists() and "bf16" in described.read_text()
+    return "bfloat16" if on_cpu or jax.default_backend() != "cpu" else "float32"
 
 
 def count() -> int:

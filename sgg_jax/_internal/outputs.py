@@ -13,10 +13,6 @@ import msgspec
 from sgg_jax.errors import SggError
 
 
-def is_run(folder: Path) -> bool:
-    return (folder / "config.json").exists() and (folder / "checkpoints").exists()
-
-
 def readable_size(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 

@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sgg_jax._internal.signals import tidy_termination
-from sgg_jax.cli import compare, convert, evaluate, extract, import_checkpoint, predict, train
+from sgg_jax.cli import (
+    compare,
+    convert,
+    evaluate,
+    export,
+    extract,
+    import_checkpoint,
+    predict,
+    train,
+    train_predictor,
+)
 from sgg_jax.errors import SggError, explaining_memory
 from sgg_jax.process import tune_process
 
@@ -17,8 +27,10 @@ _COMMANDS = {
     "train": train,
     "evaluate": evaluate,
     "predict": predict,
+    "export": export,
     "compare": compare,
     "import-checkpoint": import_checkpoint,
+    "train-predictor": train_predictor,
 }
 
 

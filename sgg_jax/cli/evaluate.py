@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--workdir", metavar="RUN", help="a run folder")
+    source.add_argument("--workdir", metavar="RUN", help="a run folder, or `shipped`")
     source.add_argument("--predictions", metavar="FILE", help="one predicted graph per line")
     parser.add_argument("--zero-shot", metavar="FILE", help="a JSON list of zero-shot triples")
     parser.add_argument("--vrd", type=int, metavar="K", help="VRD protocol: K predicates per pair")

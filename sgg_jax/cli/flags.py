@@ -25,6 +25,11 @@ def add_trust_code(add: Callable[..., Action]) -> Action:
     return add("--trust-code", action="store_true", help="allow the code in someone else's run")
 
 
+def add_graph_flags(add: Callable[..., Action]) -> None:
+    add("--objects", metavar="cup,kettle", help="look for just these names")
+    add("--min-score", type=float, metavar="S", help="the lowest score of a relation, from 0 to 1")
+
+
 def add_model_flags(add: Callable[..., Action]) -> list[Action]:
     """Adds the flags that say how a trained run is loaded and predicts."""
     adjusting = "logit adjustment; auto chooses it on validation data; default: the config's"

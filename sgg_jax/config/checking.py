@@ -135,6 +135,8 @@ def _ignored(settings: Settings, parts: Parts) -> Iterator[tuple[str, str]]:
         yield "model.fusion", unused
     if "embed_dim" not in parts.options("model")[0]:
         yield "model.word_vectors", unused
+    if settings.model.text_labels:
+        yield "model.word_vectors", "model.text_labels embeds the labels"
     if not parts.has_effects:
         yield "effect", "an effect needs the causal head"
         if settings.validation.effect != "none":

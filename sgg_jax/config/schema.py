@@ -49,6 +49,7 @@ class ModelSettings(_WithOptions, frozen=True):
     fusion: str = "sum"
     precision: Precision = "bfloat16"
     word_vectors: str | None = None
+    text_labels: bool = False  # whether labels enter as OWL-ViT's embeddings of their names
     count_pairs: Literal["overlapping", "all"] = "overlapping"
     # Who labels the boxes in SGCls and SGDet. Unless given, training chooses by the features.
     labels: Literal["model", "detector"] | None = None

@@ -87,7 +87,7 @@ class ObjectsRecord(msgspec.Struct, gc=False):
         flat = [value for row in rows for value in (row[0], index[row[1]], row[2])]
         triples = np.array(flat, np.int32).reshape(-1, 3)
         if len(rows) and triples[:, ::2].max() >= len(self.boxes):
-            row = rows[triples[:, ::2].max(axis=1).argmax()]
+            row = rows[int(triples[:, ::2].max(axis=1).argmax())]
             raise SggError(
                 f"{list(row)} points past the {len(self.boxes)} boxes, which count from 0"
             )

@@ -3,11 +3,11 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from sgg_jax.data.dataset import Dataset, ObjectsRecord, Side, read_records
 from sgg_jax.data.frames import check_detected_frame
@@ -52,13 +52,20 @@ class DetectionsRecord(ObjectsRecord, gc=False):
         return replace(detected_scene(image, boxes), labels=labels, scores=scores)
 
 
+def supplied_logits(
+    labels: Int[Any, " objects"], scores: Float[Any, " objects"], classes: int
+) -> Float[Any, "objects classes"]:
+    """Returns logits that give each box's class its score, and the background nearly the rest."""
+    xp, columns, scores = scores.__array_namespace__(), np.arange(classes), scores[:, None]
+    scores = scores.clip(1e-6, 1 - 1e-6)
+    others = xp.where(columns == 0, 1 - scores, _OTHER_CLASSES * scores)
+    return xp.log(xp.where(columns == labels[:, None], scores, others))
+
+
 def with_supplied_logits(example: Example, vocabulary: Vocabulary) -> Example:
-    """Adds logits in which each box's class has its score, and the background nearly the rest."""
     scene, features = example
-    scores = scene.scores.clip(1e-6, 1 - 1e-6)
-    shares = np.repeat(_OTHER_CLASSES * scores[:, None], len(vocabulary.objects) + 1, axis=1)
-    shares[:, 0], shares[np.arange(len(scores)), scene.labels] = 1 - scores, scores
-    added = {"detector_logits": np.log(shares), "boxes_per_class": scene.boxes[:, None]}
+    logits = supplied_logits(scene.labels, scene.scores, len(vocabulary.objects) + 1)
+    added = {"detector_logits": logits, "boxes_per_class": scene.boxes[:, None]}
     return Example(scene, features._replace(**added))
 
 

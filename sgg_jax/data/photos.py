@@ -1,15 +1,16 @@
 """Reads photos as they are displayed: upright, and in RGB."""
 
 import io
+import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
 from PIL import ExifTags, Image
 
-from sgg_jax.data.pixels import in_eight_bits
+from sgg_jax.data.pixels import array_pixels, in_eight_bits
 from sgg_jax.data.scenes import Scene
 from sgg_jax.errors import SggError, located
 
@@ -75,11 +76,34 @@ def displayed_size(file: PhotoFile) -> tuple[int, int]:
 def read_photo(file: PhotoFile) -> Image.Image:
     """Returns the photo upright and in RGB. Transparent pixels become white."""
     with _opened(file) as opened:
-        image = in_eight_bits(opened, lambda: _opened(file))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return _in_rgb(in_eight_bits(opened, lambda: _opened(file)))
+
+
+def as_photo(source: object) -> Image.Image:
+    """Returns an RGB photo from a path, a file's bytes, a PIL image or an array.
+
+    The result shares no memory with an image or array, so the caller may reuse that.
+    """
+    if isinstance(source, str | os.PathLike):
+        return read_photo(Path(source).expanduser())
+    if isinstance(source, bytes | bytearray | memoryview):
+        return read_photo(bytes(source))
+    if not isinstance(source, Image.Image):
+        return _in_rgb(Image.fromarray(array_pixels(source)))
+    try:
+        image = source.copy()
+        if not all(image.size):
+            raise SggError("the image has no pixels")
+        return _in_rgb(in_eight_bits(image, lambda: nullcontext(image)))
+    except (OSError, ValueError) as error:
+        raise SggError(f"not a readable photo ({error})") from None
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def check_size(stated: tuple[float, float], found: tuple[float, float]) -> None:

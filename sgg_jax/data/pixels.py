@@ -59,6 +59,27 @@ def in_eight_bits(
     return Image.fromarray(pixels)
 
 
+def array_pixels(source: object) -> UInt8[np.ndarray, "rows columns *channels"]:
+    """Returns a copy of a grey, RGB or RGBA array, with 8 bits a channel."""
+    if not hasattr(source, "__array__"):
+        raise SggError(
+            f"a photo must be a path, bytes, a PIL image or an array, not {type(source).__name__}; "
+            "for several photos, use `stream`"
+        )
+    try:
+        values = np.asarray(source)
+    except (TypeError, RuntimeError) as error:  # as for a tensor on a GPU
+        raise SggError(f"the photo cannot become a NumPy array ({error})") from None
+    if not (values.size and values.ndim >= 2 and values.shape[2:] in ((), (1,), (3,), (4,))):
+        raise SggError(f"a photo must have the shape [rows, columns, 3], not {list(values.shape)}")
+    values = values[..., 0] if values.shape[2:] == (1,) else values
+    if values.dtype == np.uint8:
+        return values.copy()
+    if values.dtype.kind not in "iuf" or not (np.isfinite(values).all() and values.min() >= 0):
+        raise SggError("a photo's values must be numbers from 0 up, and not normalised or NaN")
+    return _scaled(values)
+
+
 def _change_layout(image: Any, change: Callable[[str], str]) -> None:
     """Changes the raw mode, Pillow's name for how a file's bytes are laid out, before decoding."""
     for index, tile in enumerate(image.tile):

@@ -1,9 +1,10 @@
 """Renumbers a store's classes for a model with another vocabulary. Classes are matched by name."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from sgg_jax.data.scenes import Example, Examples, Features
 from sgg_jax.data.vocabulary import Vocabulary
@@ -28,11 +29,18 @@ class Renumbering:
         return renumbered
 
 
+def renumbered_logits(
+    logits: Float[Any, "objects _"], columns: Int[np.ndarray, " classes"]
+) -> Float[Any, "objects classes"]:
+    """Returns these columns, in NumPy or JAX. A class whose column is 0 becomes impossible."""
+    lacking = np.r_[False, columns[1:] == 0]
+    return logits.__array_namespace__().where(lacking, _IMPOSSIBLE, logits[:, columns])
+
+
 def renumbered_features(features: Features, columns: Int[np.ndarray, " classes"]) -> Features:
     """Reorders the class axes. `columns` has each new class's old index, or 0 if it had none."""
     if features.detector_logits is not None:
-        logits = features.detector_logits[:, columns]
-        logits[:, 1:][:, columns[1:] == 0] = _IMPOSSIBLE
+        logits = renumbered_logits(features.detector_logits, columns)
         features = features._replace(detector_logits=logits)
     if features.boxes_per_class is not None and features.boxes_per_class.shape[1] > 1:
         features = features._replace(boxes_per_class=features.boxes_per_class[:, columns])

@@ -28,6 +28,7 @@ class Graph:
     triples: Int[np.ndarray, "triples 3"]  # subject's box, predicate, object's box
     scores: Float[np.ndarray, " triples"]
     box_scores: Float[np.ndarray, " objects"] | None = None  # the confidence in each label
+    model: object = None  # what a file says that it came from
 
     @classmethod
     def empty(cls, image_id: ImageId) -> Graph:
@@ -50,6 +51,7 @@ class Graph:
 class _GraphRecord(ObjectsRecord, gc=False):
     triples: list[tuple[BoxIndex, str, BoxIndex, Score]]
     box_scores: list[Score] | None = None
+    model: Any = None
 
 
 def read_graphs(
@@ -66,6 +68,6 @@ def read_graphs(
         listed = None if record.box_scores is None else np.array(record.box_scores)
         scores = np.array([row[3] for row in record.triples], np.float64)
         empty = False
-        yield place, Graph(record.image_id, boxes, labels, triples, scores, listed)
+        yield place, Graph(record.image_id, boxes, labels, triples, scores, listed, record.model)
     if empty:
         raise SggError(f"{path}: holds no predictions")

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from sgg_jax._internal.devices import Devices
 from sgg_jax.config.schema import Effect
 from sgg_jax.data.batch import Batch, Item, pack
+from sgg_jax.data.dataset import MAX_BOXES
 from sgg_jax.data.packing import EMPTY, Shape, plan_batches
 from sgg_jax.data.pairs import candidate_pairs
 from sgg_jax.data.prefetch import prefetched
@@ -25,6 +26,7 @@ from sgg_jax.models.interface import INTERNALS, Variables
 from sgg_jax.models.labelling import Objects, final_objects
 from sgg_jax.models.variables import with_rounded_kernels
 
+ROOMS = 16, 40, 80, 160, MAX_BOXES
 _IMAGES_PER_DEVICE = 64
 # In the widest array of a batch, which sets the memory needed. More would not speed a CPU up.
 _NUMBERS_PER_CPU, _NUMBERS_PER_ACCELERATOR = 1 << 24, 1 << 26
@@ -112,12 +114,19 @@ class Predictor:
         yield from running
 
     def predict_each(
-        self, variables: Variables, examples: Iterable[Example], seeds: Sequence[int] = (0,)
+        self,
+        variables: Variables,
+        examples: Iterable[Example],
+        seeds: Sequence[int] = (0,),
+        rooms: Sequence[int] = ROOMS,
     ) -> Iterator[tuple[Scene, Predictions]]:
-        """One scene at a time and on one device, for scenes whose sizes are not known ahead."""
+        """One scene at a time and on one device, for scenes whose sizes are not known ahead.
+
+        A scene is padded to the first of `rooms` that holds its boxes. Each is compiled once.
+        """
         shared = self._devices.first().replicate((variables, np.array(seeds, np.uint32)))
         for example in examples:
-            shards, batch = self._alone(example)
+            shards, batch = self._alone(example, rooms)
             [(_, predictions)] = self._unpacked(shards, self._predict_one(shared, batch))
             yield example.scene, predictions
 
@@ -133,9 +142,10 @@ class Predictor:
         found = {path[-1]: np.asarray(values[0]) for path, values in sown.items()}
         return {name: x[: real.get(len(x))] if x.ndim else x for name, x in found.items()}
 
-    def _alone(self, example: Example) -> tuple[list[list[Item]], Batch]:
-        # Rounded up, so that scenes of many sizes share a few compilations.
-        objects = -(-max(len(example.scene.boxes), 1) // 16) * 16
+    def _alone(
+        self, example: Example, rooms: Sequence[int] = ROOMS
+    ) -> tuple[list[list[Item]], Batch]:
+        objects = next(room for room in rooms if room >= len(example.scene.boxes))
         pairs, unions = union_count(objects, True), union_count(objects, self._spec.directed)
         shards, shape = [[_item(0, example)]], Shape(1, objects, pairs, unions)
         return shards, pack(shards, shape, self._spec, self._model.data.classes)

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from sgg_jax._internal.files import read_arrays
+from sgg_jax._internal.run_files import SCENES_FILE, SHIPPED
 from sgg_jax.config.schema import Task
 from sgg_jax.data.dataset import names_found, read_scenes
 from sgg_jax.data.frames import Predicted, Sample, check_given, check_predicted_frame
+from sgg_jax.data.overlap import check_unseen
 from sgg_jax.data.scenes import Scene
-from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, read_vocabulary
+from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.graphs import Graph, read_graphs
 from sgg_jax.evaluation.matching import Protocol
@@ -55,7 +58,7 @@ def evaluate_predictions(
         annotations,
     )
     known = {*objects, *predicates}
-    checked = _in_checked_frame(joined, task, Path(predictions))
+    checked = _in_checked_frame(_held_out(joined, classes, annotations), task, Path(predictions))
     evaluation = evaluate_graphs(checked, classes.predicates, Protocol(task, vrd), unseen)
     if added := [name for name in (*objects, *predicates) if name not in known]:
         _log.warning("%s lacks %d predicted names, such as %r", annotations, len(added), added[0])
@@ -76,6 +79,21 @@ def _joined(
         yield waiting.pop(str(graph.image_id)), graph
     for remaining in (waiting.values(), scenes):
         yield from ((scene, Graph.empty(scene.image_id)) for scene in remaining)
+
+
+def _held_out(
+    images: Iterator[tuple[Scene, Graph]], classes: Vocabulary, annotations: Path
+) -> Iterator[tuple[Scene, Graph]]:
+    """Yields the images, and then raises if the shipped model predicted its own training scenes."""
+    scenes = []
+    for scene, graph in images:
+        if graph.model == SHIPPED.name:
+            scenes.append(scene)
+        yield scene, graph
+    if scenes:
+        hashes = read_arrays(SHIPPED / SCENES_FILE, ["hashes"])["hashes"]
+        with located(annotations):
+            check_unseen(scenes, classes, hashes, "the scenes that the shipped model trained on")
 
 
 def _in_checked_frame(

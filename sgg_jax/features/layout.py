@@ -2,6 +2,7 @@
 
 The visual branch of a model is linear in the union feature, so each measurement comes with soft
 bins over its range. With them, that branch can learn a nonlinear function of the measurement.
+`of_boxes` and `of_pairs` work in NumPy or JAX.
 """
 
 import itertools
@@ -66,62 +67,64 @@ def extract_each(scenes: Sequence[Scene]) -> Iterator[Features]:
 
 
 def of_boxes(
-    boxes: Float[np.ndarray, "objects 4"], sizes: Float[np.ndarray, "*objects 2"]
-) -> Float[np.ndarray, "objects 60"]:
+    boxes: Float[Any, "objects 4"], sizes: Float[Any, "*objects 2"]
+) -> Float[Any, "objects 60"]:
     return _with_bins(_box_measurements(boxes, sizes))
 
 
 def of_pairs(
-    boxes: Float[np.ndarray, "objects 4"], pairs: Int[np.ndarray, "pairs 2"]
-) -> Float[np.ndarray, "pairs 120"]:
+    boxes: Float[Any, "objects 4"], pairs: Int[np.ndarray, "pairs 2"]
+) -> Float[Any, "pairs 120"]:
     return _with_bins(_pair_measurements(boxes[pairs[:, 0]], boxes[pairs[:, 1]]))
 
 
-def _centre(boxes: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, "boxes 2"]:
+def _centre(boxes: Float[Any, "boxes 4"]) -> Float[Any, "boxes 2"]:
     return (boxes[:, :2] + boxes[:, 2:]) / 2
 
 
 def _box_measurements(
-    boxes: Float[np.ndarray, "objects 4"], sizes: Float[np.ndarray, "*objects 2"]
-) -> Float[np.ndarray, "objects 10"]:
+    boxes: Float[Any, "objects 4"], sizes: Float[Any, "*objects 2"]
+) -> Float[Any, "objects 10"]:
     """Returns corners, centre, sides, area and aspect ratio, relative to the image."""
+    xp = boxes.__array_namespace__()
     extent = geometry.extent(boxes)
-    log_sides = np.log(extent / sizes)
-    return np.column_stack([
-        2 * boxes / np.tile(sizes, 2) - 1,
+    log_sides = xp.log(extent / sizes)
+    return xp.column_stack([
+        2 * boxes / xp.tile(sizes, 2) - 1,
         2 * _centre(boxes) / sizes - 1,
         1 + log_sides / 2,
         1 + log_sides.sum(axis=1) / 4,
-        np.tanh(np.log(extent[:, 0] / extent[:, 1])),
+        xp.tanh(xp.log(extent[:, 0] / extent[:, 1])),
     ])  # fmt: skip
 
 
 def _pair_measurements(
-    subjects: Float[np.ndarray, "pairs 4"], objects: Float[np.ndarray, "pairs 4"]
-) -> Float[np.ndarray, "pairs 20"]:
+    subjects: Float[Any, "pairs 4"], objects: Float[Any, "pairs 4"]
+) -> Float[Any, "pairs 20"]:
     """Returns the subject's position and size relative to the object, not to the image."""
+    xp = subjects.__array_namespace__()
     subject_extent, object_extent = geometry.extent(subjects), geometry.extent(objects)
     shared = geometry.intersection(subjects, objects)
     shared_extent = geometry.extent(shared)  # negative across a gap
     union_extent = subject_extent + object_extent - shared_extent
     offset = _centre(subjects) - _centre(objects)
-    log_ratio = np.log(subject_extent / object_extent)
-    return np.column_stack([
-        np.tanh(offset / subject_extent),
-        np.tanh(offset / object_extent),
-        (subjects - objects) / np.tile(union_extent, 2),
-        np.tanh(log_ratio / 2),
-        np.tanh(log_ratio.sum(axis=1) / 4),
-        shared_extent / np.maximum(np.minimum(subject_extent, object_extent), -shared_extent),
+    log_ratio = xp.log(subject_extent / object_extent)
+    return xp.column_stack([
+        xp.tanh(offset / subject_extent),
+        xp.tanh(offset / object_extent),
+        (subjects - objects) / xp.tile(union_extent, 2),
+        xp.tanh(log_ratio / 2),
+        xp.tanh(log_ratio.sum(axis=1) / 4),
+        shared_extent / xp.maximum(xp.minimum(subject_extent, object_extent), -shared_extent),
         shared_extent / union_extent,
         2 * geometry.area(shared) / geometry.area(subjects) - 1,
         2 * geometry.area(shared) / geometry.area(objects) - 1,
-        2 * np.sqrt(geometry.iou(subjects, objects)) - 1,
-        offset / (np.linalg.norm(offset, axis=1, keepdims=True) + 1),
+        2 * xp.sqrt(geometry.iou(subjects, objects)) - 1,
+        offset / (xp.linalg.norm(offset, axis=1, keepdims=True) + 1),
     ])  # fmt: skip
 
 
-def _with_bins(measurements: Float[np.ndarray, "rows m"]) -> Float[np.ndarray, "rows 6*m"]:
-    values = measurements.clip(-1, 1)
-    bins = [np.maximum(1 - 2 * np.abs(values - centre), 0) for centre in _BIN_CENTRES]
-    return np.hstack([values, *bins])
+def _with_bins(measurements: Float[Any, "rows m"]) -> Float[Any, "rows 6*m"]:
+    xp, values = measurements.__array_namespace__(), measurements.clip(-1, 1)
+    bins = [xp.maximum(1 - 2 * xp.abs(values - centre), 0) for centre in _BIN_CENTRES]
+    return xp.hstack([values, *bins])

@@ -3,33 +3,33 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Final
 
 import numpy as np
 from flax.errors import FlaxError
 
-from sgg_jax._internal.devices import Devices
+from sgg_jax._internal.devices import Devices, fastest_precision
+from sgg_jax._internal.files import read_arrays
 from sgg_jax.config.schema import Precision
 from sgg_jax.data.vocabulary import read_vocabulary
 from sgg_jax.errors import SggError, located
+from sgg_jax.features.hub import is_hub_name, mapped_safetensors, model_file
 from sgg_jax.features.mean_networks import Dinov2Network, ResNetNetwork
+from sgg_jax.features.names import NameEncoder
 from sgg_jax.features.networks import PhotoNetwork
 from sgg_jax.features.owl_networks import DINOV2, OwlNetwork
 from sgg_jax.features.own_networks import OwnNetwork, check_trusted, own_weights
 from sgg_jax.features.rcnn_networks import FpnNetwork, Vgg16Network, VggNetwork
-from sgg_jax.features.weights import (
-    Kind,
-    Weights,
-    download,
-    is_hub_name,
-    read_safetensors,
-)
+from sgg_jax.features.weights import About, Kind, Weights
 from sgg_jax.interop.checkpoints import read_checkpoint
 from sgg_jax.interop.convnets import RELATION
 from sgg_jax.interop.vits import QUERIES, TEXT_PREFIXES
+from sgg_jax.vision.detectors.adapted import FOLDS
 
 _log = logging.getLogger(__name__)
 RUN_FILE = "extractor.safetensors"
-_BOTH, _VG150_CLASSES = "owlvit+dinov2", 150
+BOTH: Final = "owlvit+dinov2"
+_VG150_CLASSES = 150
 _NETWORKS: dict[Kind, type[PhotoNetwork]] = {
     "resnet": ResNetNetwork,
     "vgg16": Vgg16Network,
@@ -101,13 +101,13 @@ def load_network(
     if is_checkpoint:
         kind, tensors = _detector_tensors(read_checkpoint(path))
         weights = Weights.of(kind, tensors, precision, _names(path, tensors, vocabulary, classes))
-    elif name == _BOTH or is_hub_name(name) or (path.suffix == ".safetensors" and path.is_file()):
+    elif name == BOTH or is_hub_name(name) or (path.suffix == ".safetensors" and path.is_file()):
         weights = _hub_weights(name, precision, tuple(classes))
     elif ":" in name:
         weights = own_weights(name, precision)
     else:
         raise SggError(
-            f"unknown extractor {name!r}; give layout, {_BOTH}, owlvit, dinov2, vgg16, resnet50, "
+            f"unknown extractor {name!r}; give layout, {BOTH}, owlvit, dinov2, vgg16, resnet50, "
             "resnet18, timm/NAME, such a model's .safetensors, a detector's .pth or .tar, the "
             "folder of a run on photos, or your own backbone as FILE.py:NAME"
         )
@@ -149,28 +149,35 @@ def _detector_tensors(tensors: Mapping[str, np.ndarray]) -> tuple[Kind, dict[str
     return "faster-rcnn", own
 
 
-def _hub_weights(name: str, precision: Precision, classes: tuple[str, ...]) -> Weights:
-    """Reads a model of the hub, or a copy of its file with any others beside it."""
-    first = "owlvit" if name == _BOTH else name
-
-    def read(file: Path) -> dict[str, np.ndarray]:
-        with located(file):
-            return read_safetensors(file.read_bytes())
-
-    def beside(file: str) -> Path:
-        return download(first, file) if is_hub_name(first) else path.with_name(file)
-
-    path = download(first) if is_hub_name(first) else Path(name).expanduser()
-    tensors = read(path)
+def hub_tensors(name: str) -> tuple[Kind, dict[str, np.ndarray]]:
+    """Reads a model of the hub, or a copy of its file. OWL-ViT's text tower is left out."""
+    if name == BOTH:
+        second = {DINOV2 + key: x for key, x in hub_tensors("dinov2")[1].items()}
+        return BOTH, hub_tensors("owlvit")[1] | second
+    with located(path := model_file(name)):
+        tensors = mapped_safetensors(path)
     kind: Kind = next((kind for mark, kind in _MARKS.items() if mark in tensors), "resnet")
-    if kind != "owlvit":
-        return Weights.of(kind, tensors, precision)
-    from sgg_jax.features.names import embedded_names
+    return kind, {key: x for key, x in tensors.items() if not key.startswith(TEXT_PREFIXES)}
 
-    with located(path):
-        queries = embedded_names(classes, tensors, beside("vocab.json"), beside("merges.txt"))
-    tensors = {key: x for key, x in tensors.items() if not key.startswith(TEXT_PREFIXES)}
-    if name == _BOTH:
-        kind = "owlvit+dinov2"
-        tensors |= {DINOV2 + key: x for key, x in read(download("dinov2")).items()}
+
+def _hub_weights(name: str, precision: Precision, classes: tuple[str, ...]) -> Weights:
+    kind, tensors = hub_tensors(name)
+    if _NETWORKS[kind] is not OwlNetwork:
+        return Weights.of(kind, tensors, precision)
+    queries = NameEncoder("owlvit" if name == BOTH else name)(classes)
     return Weights.of(kind, {**tensors, QUERIES: queries}, precision, classes)
+
+
+def load_detector(file: Path, classes: tuple[str, ...]) -> OwlNetwork:
+    """Loads the hub's OWL-ViT and DINOv2, under the result of `OwlNetwork.own_tensors`."""
+    own = read_arrays(file, [QUERIES])
+    head = {k: np.broadcast_to(x, (FOLDS, *x.shape)) for k, x in own.items() if k != QUERIES}
+    tensors = hub_tensors(BOTH)[1] | own | head
+    with located(file):  # no store records these weights, so they need no digest
+        return OwlNetwork(Weights(About(BOTH, classes, fastest_precision(), ""), tensors))
+
+
+def load_by_name(queries: np.ndarray, classes: tuple[str, ...], precision: Precision) -> OwlNetwork:
+    """Loads the hub's OWL-ViT, to find the classes whose names have these embeddings."""
+    tensors = hub_tensors("owlvit")[1] | {QUERIES: queries}
+    return OwlNetwork(Weights(About("owlvit", classes, precision, ""), tensors))

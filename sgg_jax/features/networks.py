@@ -27,7 +27,7 @@ from sgg_jax.vision.layers import Params, rounded
 from sgg_jax.vision.pooling import cell_count, concatenated, described
 from sgg_jax.vision.resizing import Canvas, Resizing, ShorterSide
 
-FEW, _MANY = 32, 128  # the two numbers of boxes per call that are compiled
+FEW, MANY = 32, 128  # the two numbers of boxes per call that are compiled
 _MOST_CACHED = 1 << 21  # numbers in a photo's map
 _BLANK = Scene(0, 800, 600, np.zeros((2, 4), np.float32), np.ones(2, np.int32), np.empty((0, 3)))
 Rows = Float[np.ndarray, "rows width"]
@@ -67,7 +67,7 @@ class PhotoNetwork:
         state.check_all_read()
         # For one photo, starting a GPU's kernels takes longer than running them.
         self.photos_a_call = 1 if devices.are_cpus else 8
-        self._most_for_few = _MANY // 2 if devices.are_cpus else FEW
+        self._most_for_few = MANY // 2 if devices.are_cpus else FEW
 
     def _convert(self, state: Tensors) -> None:
         raise NotImplementedError
@@ -99,11 +99,14 @@ class PhotoNetwork:
         """Runs the backbone in one call on up to `places` canvases of the same size."""
         padded = [*canvases, *[canvases[0]] * (places - len(canvases))]
         stacked, lane = jax.tree.map(lambda *each: np.stack(each), *padded), self.lanes.next()
-        found = lane.call(_looked_at, stacked, **self._looking())
+        found = lane.call(self.looked_at, stacked)
         return [
             self._photo_maps(lane, x, cells, s)
             for (x, cells), s in zip(found, scenes, strict=False)
         ]
+
+    def looked_at(self, variables: Params, canvases: Canvas) -> list[tuple[Maps, Any]]:
+        return _looked_at(variables, canvases, **self._looking())
 
     def _looking(self) -> dict[str, Any]:
         # Maps that a store may keep are rounded as it keeps them, so that both give one result.
@@ -173,7 +176,7 @@ class PhotoNetwork:
         """Calls a module on `shared` and on chunks of the rows. Fixed sizes limit compiling."""
         results, start, count = list[Any](), 0, len(rows[0])
         while not results or start < count:
-            size = _MANY if count - start > self._most_for_few else FEW
+            size = MANY if count - start > self._most_for_few else FEW
             chunks = [np.resize(x[start : start + size], (size, *x.shape[1:])) for x in rows]
             results.append(self._call(photo, name, method, *shared, *chunks, dtype=self.dtype))
             start += size

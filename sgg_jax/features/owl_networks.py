@@ -9,14 +9,17 @@ from flax import traverse_util
 from sgg_jax.data.detections import Detections
 from sgg_jax.data.scenes import Scene, scene_seed
 from sgg_jax.features.mean_networks import MeanNetwork
-from sgg_jax.features.networks import PhotoMaps, Rows
+from sgg_jax.features.networks import PhotoMaps, Rows, applied
 from sgg_jax.interop import vits
 from sgg_jax.interop.conversion import Tensors
+from sgg_jax.ops.nms import CLASS_OVERLAP
 from sgg_jax.vision.backbones.vit import OwlVitAndDinov2
 from sgg_jax.vision.detectors.adapted import FOLDS, AdaptedOwl
+from sgg_jax.vision.interface import Candidates, Maps, Sizes
 from sgg_jax.vision.layers import Params
 
 DINOV2, ADAPTED = "dinov2.", "adapted."  # before the names of the tensors that are not OWL-ViT's
+MEAN_OF_FOLDS = np.full(FOLDS, 1 / FOLDS, np.float32)
 _OVERLAP = 0.5  # of NMS after the adapted head
 
 
@@ -26,8 +29,7 @@ def fold_of(scene: Scene) -> int:
 
 def mix_for(scene: Scene, in_training: bool) -> np.ndarray:
     """A training scene gets the head that has not learned it, and any other the mean of all."""
-    each = np.eye(FOLDS, dtype=np.float32)
-    return each[fold_of(scene)] if in_training else each.mean(axis=0)
+    return np.eye(FOLDS, dtype=np.float32)[fold_of(scene)] if in_training else MEAN_OF_FOLDS
 
 
 class OwlNetwork(MeanNetwork):
@@ -68,16 +70,30 @@ class OwlNetwork(MeanNetwork):
         logits = self._in_chunks(photo, "detector", "classify", shared, self.on_canvas(scene))
         return super().objects(photo, scene)[0], logits
 
-    def detect(self, photo: PhotoMaps, scene: Scene, limit: int) -> Detections:
+    def detect(
+        self, photo: PhotoMaps, scene: Scene, limit: int, by_name: bool = False
+    ) -> Detections:
+        """With `by_name`, it returns what OWL-ViT finds with no adapted head."""
         inputs = photo.maps, photo.sizes, mix_for(scene, photo.in_training)
-        return self.best_of(
-            self._call(photo, "detector", "__call__", *inputs), scene, limit, _OVERLAP
-        )
+        found = photo.lane.call(self.candidates, *inputs, by_name=by_name)
+        return self.best_of(found, scene, limit, self.overlap(by_name))
 
-    def detect_by_name(self, photo: PhotoMaps, scene: Scene, limit: int) -> Detections:
-        """Returns what OWL-ViT finds with no adapted head."""
-        candidates = self._call(photo, "by_name", "__call__", photo.maps, photo.sizes)
-        return self.best_of(candidates, scene, limit)
+    def candidates(
+        self, variables: Params, maps: Maps, sizes: Sizes, mix: np.ndarray, by_name: bool
+    ) -> Candidates:
+        name, inputs = ("by_name", ()) if by_name else ("detector", (mix,))
+        options = {"module": self.modules[name], "name": name, "method": "__call__"}
+        return applied(variables, maps, sizes, *inputs, **options)
+
+    @staticmethod
+    def overlap(by_name: bool) -> float:
+        """Returns the IoU at which NMS drops a box."""
+        return CLASS_OVERLAP if by_name else _OVERLAP
+
+    def own_tensors(self) -> dict[str, np.ndarray]:
+        """Returns what the hub lacks: the names' embeddings, and the mean of the folds' heads."""
+        head = {k: x.mean(axis=0) for k, x in self.weights.tensors.items() if k.startswith(ADAPTED)}
+        return {vits.QUERIES: self.weights.tensors[vits.QUERIES], **head}
 
     def label_evidence(self, photo: PhotoMaps, scene: Scene) -> Any:
         shared, boxes = (photo.maps, photo.sizes), self.on_canvas(scene)

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -16,14 +15,6 @@ Kind = Literal[
     "resnet", "vgg16", "dinov2", "owlvit", "owlvit+dinov2", "plug-in",
     "faster-rcnn", "relation-heads", "vgg-faster-rcnn", "vgg-relation-heads",
 ]  # fmt: skip
-# Each name's repository on the Hugging Face hub, and its revision.
-_HUB = {
-    "resnet18": ("timm/resnet18.a1_in1k", None),
-    "resnet50": ("timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef"),
-    "vgg16": ("timm/vgg16.tv_in1k", "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f"),
-    "dinov2": ("facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056"),
-    "owlvit": ("google/owlvit-base-patch32", "cbc355fb364588351c5d51c7f74465e8e7ec6f72"),
-}
 _ABOUT = "about"
 
 
@@ -80,22 +71,3 @@ def read_safetensors(data: bytes) -> dict[str, np.ndarray]:
         return safetensors.numpy.load(data)
     except safetensors.SafetensorError as error:
         raise SggError(f"damaged or cut off ({error})") from None
-
-
-def is_hub_name(name: str) -> bool:
-    return name in _HUB or name.startswith("timm/")
-
-
-def download(name: str, file: str = "model.safetensors") -> Path:
-    """Returns a file of a model on the Hugging Face hub, which is cached after the first use."""
-    from huggingface_hub import hf_hub_download
-
-    repository, revision = _HUB.get(name, (name, None))
-    try:
-        return Path(hf_hub_download(repository, file, revision=revision))
-    except Exception as error:  # the hub's client and its HTTP library raise many kinds
-        cause = str(error).partition("\n")[0]
-        raise SggError(
-            f"cannot download {repository} ({cause}). Offline, copy the hub's cache from another "
-            "machine, or give the path of its model.safetensors as the extractor"
-        ) from error

@@ -14,7 +14,8 @@ import msgspec
 from tqdm import tqdm
 
 from sgg_jax._internal.locks import exclusive
-from sgg_jax._internal.outputs import is_run, replace_durably, write_json, writing_to
+from sgg_jax._internal.outputs import replace_durably, write_json, writing_to
+from sgg_jax._internal.run_files import is_run
 from sgg_jax._internal.signals import deferred_signals
 from sgg_jax.data.dataset import (
     MAX_BOXES,

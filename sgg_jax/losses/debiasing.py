@@ -1,5 +1,7 @@
 """Gives rare predicates their due, in any model: as weights in the loss, or on the scores."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -26,8 +28,8 @@ def rarity_weights(
 
 
 def adjusted_scores(
-    scores: Float[np.ndarray, "pairs 1+predicates"], weights: Float[np.ndarray, " predicates"]
-) -> Float[np.ndarray, "pairs 1+predicates"]:
+    scores: Float[Any, "pairs 1+predicates"], weights: Float[np.ndarray, " predicates"]
+) -> Float[Any, "pairs 1+predicates"]:
     """Logit adjustment: multiplies each predicate's score by its weight.
 
     A pair's predicates then share the score that they had before, and the background keeps its own.
@@ -38,6 +40,6 @@ def adjusted_scores(
     if (weights == 1).all():
         return scores
     # An effect that subtracts probabilities gives negative scores.
-    sizes = np.abs(scores[:, 1:])
-    rescaled = sizes.sum(axis=1) / np.maximum(sizes @ weights, 1e-30)
-    return np.hstack([scores[:, :1], scores[:, 1:] * weights * rescaled[:, None]])
+    xp, sizes = scores.__array_namespace__(), abs(scores[:, 1:])
+    rescaled = sizes.sum(axis=1) / (sizes * weights).sum(axis=1).clip(min=1e-30)
+    return xp.hstack([scores[:, :1], scores[:, 1:] * weights * rescaled[:, None]])

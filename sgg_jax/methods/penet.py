@@ -111,9 +111,7 @@ class PeNetHead(Part):
             gate = nn.sigmoid(dense(name=f"{role}_gate")(named, seen))
             return refined(role, named + gate * seen, drop_objects)
 
-        start = parts.embeddings(lambda: self.data.object_vectors)
-        shape = self.data.classes, self.embed_dim or 300
-        words = parts.weight(self, "label_embedding", shape, start)[encoded.labels]
+        words = parts.label_table(self, "label_embedding", self.embed_dim or 300)[encoded.labels]
         roles = Dense(2 * width, precision, name="roles")(batch.roi_features)
         objects = entity("object", roles[:, :width], words)[batch.objects]
         subjects = entity("subject", roles[:, width:], words)[batch.subjects]
@@ -138,9 +136,7 @@ class PeNet(Part):
 
     @nn.compact
     def __call__(self, batch: Batch, train: bool) -> Float[Array, "objects hidden"]:
-        start = parts.embeddings(lambda: self.data.object_vectors)
-        shape = self.data.classes, self.embed_dim or 300
-        table = parts.weight(self, "object_embedding", shape, start)
+        table = parts.label_table(self, "object_embedding", self.embed_dim or 300)
         guessed = parts.matmul(parts.class_probabilities(self.data, batch), table, self.precision)
         position = parts.Position(self.precision, name="position")(batch, train)
         layer = Dense(self.hidden_dim, self.precision, "kaiming", name="output")

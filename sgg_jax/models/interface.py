@@ -16,6 +16,7 @@ from sgg_jax.data.scenes import FeatureSpec, MapSpec
 from sgg_jax.data.statistics import Statistics, count_statistics
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.data.word_vectors import read_phrase_vectors, read_word_vectors
+from sgg_jax.errors import SggError
 
 Variables = dict[str, Any]  # "params", and any state, such as "averages" or "batch_stats"
 Logits = Float[Array, "pairs predicates"]
@@ -39,6 +40,8 @@ class DataInfo:
     maps: MapSpec | None = None  # if the model has its own RoI heads
     detector_labels: bool = False  # whether SGCls and SGDet take the detector's labels
     sgdet: SgdetSettings = field(default_factory=SgdetSettings)
+    text_labels: bool = False  # whether `label_table` reads the names' text embeddings
+    embed: Callable[[Sequence[str]], Float[np.ndarray, "names width"]] | None = None  # in training
 
     @classmethod
     def of(
@@ -51,7 +54,8 @@ class DataInfo:
     ) -> DataInfo:
         model = settings.model
         of_model = model.word_vectors, model.related_pairs, maps, model.labels == "detector"
-        return cls(vocabulary, features, settings.task, count, *of_model, settings.sgdet)
+        rules = settings.sgdet, model.text_labels
+        return cls(vocabulary, features, settings.task, count, *of_model, *rules)
 
     @property
     def packed(self) -> FeatureSpec:
@@ -86,6 +90,13 @@ class DataInfo:
     def predicate_vectors(self) -> Float[np.ndarray, "predicates-1 width"] | None:
         """The mean word vector of each predicate's words, with NaN where there is none."""
         return self._read(read_phrase_vectors, self.vocabulary.predicates)
+
+    @cached_property
+    def name_vectors(self) -> Float[np.ndarray, "classes-1 width"]:
+        """OWL-ViT's embedding of each class name. A trained model has its own copy."""
+        if self.embed is None:
+            raise SggError("only training can make the first weights of a model with text_labels")
+        return self.embed(self.vocabulary.objects)
 
     def _read(self, read: Callable[..., np.ndarray], names: Sequence[str]) -> np.ndarray | None:
         return read(Path(self.word_vectors).expanduser(), names) if self.word_vectors else None

@@ -1,82 +1,132 @@
-"""A picture of a predicted graph: the photo with its boxes, and the triples beside it."""
+"""A picture of a predicted graph: the photo with its boxes, and the graph beside or below it."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+import matplotlib.path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
+from matplotlib.font_manager import FontProperties
+from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.textpath import text_to_path
 from PIL import Image
 
-from sgg_jax.data.photos import read_photo
+from sgg_jax.data.photos import as_photo
+from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.evaluation.graphs import Graph
+from sgg_jax.inference.cleaning import Rules
+from sgg_jax.inference.lines import Ranking, clean, object_names
 from sgg_jax.ops.boxes import area, iou
+from sgg_jax.report.graph_layout import Layout, laid_out
 from sgg_jax.report.style import coloured, shortened
 
-_SAME_PLACE = 0.5  # boxes with a higher IoU count as the same object
-_PHOTO_INCHES, _GRAPH_INCHES, _ROW_INCHES, _DPI = 6.0, 6.0, 0.5, 110
-Triple = tuple[int, str, int]  # with the text to show for its predicate
+_PHOTO_INCHES, _PANORAMA_INCHES, _MARGIN, _DPI = 6.0, 13.0, 0.2, 110
+_WIDE = 2.0  # a photo with a larger aspect ratio has its graph below it
+_NODE_POINTS, _EDGE_POINTS, _BOX_POINTS = 11, 10, 9  # the sizes of their text
+Edge = tuple[int, str, int]  # with the text to show
 
 
-def draw_graph(graph: Mapping[str, Any], triples: int = 10) -> Figure:
-    """Returns a figure of a prediction: the photo with its boxes, and the triples beside it.
+def draw_graph(graph: Mapping[str, Any], triples: int = 20, photo: Any = None) -> Figure:
+    """Returns a figure of a prediction: the photo with its boxes, and each object as one node.
 
     Args:
-        graph: A result of `predict_photos` or `Run.predict`. Without a `file`, the background is
-            blank. With several seeds, an edge lists its three most frequent predicates.
-        triples: How many of the best triples to draw. A triple is skipped if a better one joins
-            nearly the same two boxes.
+        graph: A result of `Predictor` or `Run.predict`. A plain ranking is cleaned first. With
+            several seeds, an edge also shows its two most frequent alternatives.
+        triples: How many of the best triples to draw.
+        photo: Anything that `Predictor` takes. The default is the graph's `file`, or else a blank.
     """
-    shown = _distinct(graph, triples)
-    names = _numbered(graph["labels"], [box for s, _, o in shown for box in (s, o)])
-    names = names or _numbered(graph["labels"], range(min(len(graph["labels"]), triples)))
+    edges = _edges(graph, triples)
+    boxes = list(dict.fromkeys(box for s, _, o in edges for box in (s, o)))
+    if "names" in graph or not boxes:
+        boxes += [box for box in range(len(graph["boxes"])) if box not in boxes][:triples]
+    numbered = object_names(*([graph[key][box] for box in boxes] for key in ("labels", "boxes")))
+    names = {
+        box: _short(graph["names"][box] if "names" in graph else name)
+        for box, name in zip(boxes, numbered, strict=True)
+    }
     colours = coloured(names)
 
-    if "file" not in graph:
-        corner = np.reshape(graph["boxes"], (-1, 4))[:, 2:].max(axis=0, initial=1) * 1.05
-        graph = {"width": corner[0], "height": corner[1], **graph}
-    photo = read_photo(Path(graph["file"])) if "file" in graph else _blank(graph)
-    photo_size = _PHOTO_INCHES * np.array(photo.size) / max(photo.size)
-    photo.thumbnail(tuple(np.ceil(2 * _DPI * photo_size)), Image.Resampling.BILINEAR)
-    width, height = photo_size[0] + _GRAPH_INCHES, max(photo_size[1], _ROW_INCHES * len(shown), 1)
-    figure, split = Figure((width, height), dpi=_DPI), photo_size[0] / width
-    _draw_boxes(figure.add_axes((0, 0, split, 1)), photo, graph, names, colours)
-    _draw_triples(figure.add_axes((split, 0, 1 - split, 1)), shown, names, colours)
+    corner = np.reshape(graph["boxes"], (-1, 4))[:, 2:].max(axis=0, initial=1) * 1.05
+    size = np.array([graph.get("width", corner[0]), graph.get("height", corner[1])])
+    is_wide = size[0] > _WIDE * size[1]
+    inches = (
+        size / size.max() * (_PANORAMA_INCHES if size.max() > _WIDE * size.min() else _PHOTO_INCHES)
+    )
+    photo = graph.get("file") if photo is None else photo
+    image = Image.new("RGB", (1, 1), "#f1f3f5") if photo is None else as_photo(photo)
+    image = image.resize(tuple(np.ceil(_DPI * inches).astype(int)), reducing_gap=2)
+
+    texts = [(name, _NODE_POINTS) for name in names.values()] or [("no relation", _NODE_POINTS)]
+    texts += [(text, _EDGE_POINTS) for _, text, _ in edges]
+    # A predicate is a node too, between its subject and its object.
+    links = [
+        link
+        for middle, (subject, _, object_) in enumerate(edges, len(boxes))
+        for link in ((boxes.index(subject), middle), (middle, boxes.index(object_)))
+    ]
+    layout = laid_out([_extent(*text) for text in texts], links)
+    panel = layout.size + 2 * _MARGIN
+    along = np.array([not is_wide, is_wide])
+    whole = np.where(along, inches + panel, np.maximum(inches, panel))
+    figure = Figure(tuple(whole), dpi=_DPI)
+
+    def axes(extent: np.ndarray, is_first: bool) -> Axes:
+        start = (whole - extent) * np.where(along, is_first == is_wide, 0.5)
+        made = figure.add_axes((*start / whole, *extent / whole), xticks=[], yticks=[])
+        made.set_axis_off()
+        return made
+
+    _draw_boxes(axes(inches, True), image, graph, names, colours, size, size.max() / inches.max())
+    fills = [*colours.values()] or ["0.5"]
+    _draw_nodes(axes(panel, False), layout, texts, fills, [colours[s] for s, _, _ in edges])
     return figure
 
 
-def _blank(graph: Mapping[str, Any]) -> Image.Image:
-    size = np.array([graph["width"], graph["height"]])
-    return Image.new("RGB", tuple(np.ceil(500 * size / size.max()).astype(int)), "#f1f3f5")
+def _edges(graph: Mapping[str, Any], most: int) -> list[Edge]:
+    rows = range(len(graph["triples"]))
+    chosen = [(row, *graph["triples"][row][:3:2]) for row in rows]
+    if "names" not in graph and chosen:
+        chosen = _cleaned(graph)
+    edges = []
+    for row, subject, object_ in chosen[:most]:
+        _, predicate, _, score = graph["triples"][row]
+        counts = Counter(reading[row] for reading in graph.get("readings", ()))
+        others = graph["alternatives"][row] if "alternatives" in graph else counts.most_common()
+        others = [shortened(name) for name, _ in others if name != predicate][:2]
+        text = (
+            f"{shortened(predicate)}  {score:.2f}"
+            if abs(score) >= 0.01
+            else f"{shortened(predicate)}  {score:.0e}"
+        )
+        edges.append((subject, text + f"\nor {', '.join(others)}" * bool(others), object_))
+    return edges
 
 
-def _distinct(graph: Mapping[str, Any], most: int) -> list[Triple]:
-    boxes, shown = np.array(graph["boxes"]).reshape(-1, 4), list[Triple]()
-    alike = iou(boxes[:, None], boxes) > _SAME_PLACE
-    for index, (subject, predicate, object_, _) in enumerate(graph["triples"]):
-        if len(shown) == most:
-            break
-        ends = alike[subject], alike[object_]
-        if any(ends[0][a] and ends[1][b] for s, _, o in shown for a, b in ((s, o), (o, s))):
-            continue
-        counts = Counter(prediction[index] for prediction in graph.get("readings", ()))
-        text = " / ".join(f"{name} ×{count}" for name, count in counts.most_common(3))
-        shown.append((subject, text if len(counts) > 1 else predicate, object_))
-    return shown
+def _cleaned(line: Mapping[str, Any]) -> list[tuple[int, ...]]:
+    """Returns the row, the subject and the object of each triple that a clean graph would keep."""
+    classes = Vocabulary((), ()).extended(line["labels"], (row[1] for row in line["triples"]))
+    labels = np.array([classes.object_index[name] for name in line["labels"]])
+    triples = np.array([(s, classes.predicate_index[p], o) for s, p, o, _ in line["triples"]])
+    scores = np.array([row[3] for row in line["triples"]])
+    graph = Graph(0, np.array(line["boxes"]), labels, triples, scores, np.ones(len(labels)))
+    rules = Rules.of(classes.predicates, None, -np.inf, np.inf)
+    kept, [rows] = clean(Ranking(graph, np.arange(len(scores))[None]), None, rules, every_box=True)
+    return list(map(tuple, np.c_[rows, kept.triples[:, ::2]].tolist()))
 
 
-def _numbered(labels: Sequence[str], boxes: Sequence[int]) -> dict[int, str]:
-    """Returns a name for each box: its class, with a number if several boxes share it."""
-    distinct = list(dict.fromkeys(boxes))
-    totals, seen, names = Counter(labels[box] for box in distinct), Counter[str](), {}
-    for box in distinct:
-        label = labels[box]
-        seen[label] += 1
-        short = shortened(label)
-        names[box] = f"{short} {seen[label]}" if totals[label] > 1 else short
-    return names
+def _short(name: str) -> str:
+    """Shortens a long name, and keeps any number at its end."""
+    label, _, number = name.rpartition(" ")
+    return f"{shortened(label)} {number}" if label and number.isdigit() else shortened(name)
+
+
+def _extent(text: str, points: int) -> tuple[float, float]:
+    """Returns the width and height of a tag, in inches."""
+    font, lines = FontProperties(size=points), text.split("\n")
+    width = max(text_to_path.get_text_width_height_descent(x, font, False)[0] for x in lines)
+    return (width + points) / 72, (1.2 * len(lines) + 0.5) * points / 72
 
 
 def _tag(axes: Axes, place: Sequence[float], text: str, fill: str, **style: Any) -> Any:
@@ -91,57 +141,40 @@ def _draw_boxes(
     graph: Mapping[str, Any],
     names: Mapping[int, str],
     colours: Mapping[int, str],
+    size: np.ndarray,
+    per_inch: float,
 ) -> None:
-    size = np.array([graph["width"], graph["height"]])
-    axes.imshow(np.asarray(photo), extent=(0, size[0], size[1], 0))
-    axes.set_axis_off()
-    per_inch, taken = size.max() / _PHOTO_INCHES, list[np.ndarray]()
+    axes.imshow(np.asarray(photo), extent=(0, size[0], size[1], 0), interpolation="nearest")
+    taken = list[np.ndarray]()
     # Small boxes have the fewest good positions for a name, so they are placed first.
     for box in sorted(names, key=lambda box: area(np.array(graph["boxes"][box]))):
         x1, y1, x2, y2 = graph["boxes"][box]
         for colour, width in (("white", 3.2), (colours[box], 2.0)):
             axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, ec=colour, lw=width))
-        tag = per_inch * np.array([0.078 * len(names[box]) + 0.1, 0.2])
+        tag = per_inch * (np.array(_extent(names[box], _BOX_POINTS)) - (0.04, 0))
         tops = [y1 - tag[1], y2, y1, y2 - tag[1], *(y1 + tag[1] * np.array([-2, 1, -3, 2]))]
         corners = np.array([(x, y) for y in tops for x in (x1, x2 - tag[0])])
         corners = corners.clip(0, np.maximum(size - tag, 0))
         places = np.hstack([corners, corners + tag])
         covered = sum((iou(places, other) for other in taken), np.zeros(len(places)))
         taken.append(places[covered.round(2).argmin()])
-        _tag(axes, taken[-1][:2] + tag / 2, names[box], colours[box], fontsize=9)
+        _tag(axes, taken[-1][:2] + tag / 2, names[box], colours[box], fontsize=_BOX_POINTS)
 
 
-def _draw_triples(
-    axes: Axes, shown: Sequence[Triple], names: Mapping[int, str], colours: Mapping[int, str]
+def _draw_nodes(
+    axes: Axes,
+    layout: Layout,
+    texts: Sequence[tuple[str, int]],
+    fills: Sequence[str],
+    edge_colours: Sequence[str],
 ) -> None:
-    """Draws subjects, predicates and objects in three columns, with a row per predicate."""
-    axes.set(xlim=(0, 1), ylim=(max(len(shown), 1) - 0.4, -0.6))
-    axes.set_axis_off()
-    if not shown:
-        axes.text(0.5, 0, "no relation", ha="center", va="center", color="0.4")
-        return
-    rows = list(shown)
-    for _ in range(4):  # a subject's rows stay together, and move towards its objects
-        level = _heights([object_ for _, _, object_ in rows])
-        pull = {s: np.mean([level[o] for other, _, o in rows if other == s]) for s, _, _ in rows}
-        rows.sort(key=lambda triple: (pull[triple[0]], triple[0], level[triple[2]]))
-    middles = [
-        _tag(axes, (0.5, row), text, "#eceff1", color="black", fontsize=10)
-        for row, (_, text, _) in enumerate(rows)
-    ]
-    for x, ends in ((0.13, [row[0] for row in rows]), (0.87, [row[2] for row in rows])):
-        heights = _heights(ends)
-        nodes = {box: _tag(axes, (x, y), names[box], colours[box]) for box, y in heights.items()}
-        for middle, box in zip(middles, ends, strict=True):
-            tail, head = (nodes[box], middle) if x < 0.5 else (middle, nodes[box])
-            style = "-" if x < 0.5 else "-|>"
-            arrow = {"arrowstyle": style, "color": colours[box], "lw": 1.4, "shrinkB": 4}
-            axes.annotate("", (0, 0.5), (1, 0.5), xycoords=head, textcoords=tail, arrowprops=arrow)
-
-
-def _heights(ends: Sequence[int]) -> dict[int, float]:
-    """Returns each box's y position: the mean of its rows, but at least one row from others."""
-    wanted = {box: np.flatnonzero(np.equal(ends, box)).mean() for box in dict.fromkeys(ends)}
-    order, steps = sorted(wanted, key=wanted.__getitem__), np.arange(len(wanted))
-    slack = np.maximum.accumulate([wanted[box] for box in order] - steps)
-    return dict(zip(order, slack.clip(max=len(ends) - len(order)) + steps, strict=True))
+    """Draws the objects, which have the `fills`, and then the predicates and their arrows."""
+    axes.set(xlim=(-_MARGIN, layout.size[0] + _MARGIN), ylim=(-_MARGIN, layout.size[1] + _MARGIN))
+    for node, (centre, (text, points)) in enumerate(zip(layout.centres, texts, strict=True)):
+        fill, colour = (fills[node], "white") if node < len(fills) else ("#eceff1", "black")
+        _tag(axes, centre, text, fill, color=colour, fontsize=points)
+    for link, controls in enumerate(layout.curves):
+        codes = [matplotlib.path.Path.MOVETO, *[matplotlib.path.Path.CURVE4] * (len(controls) - 1)]
+        style: Any = {"arrowstyle": "-|>" if link % 2 else "-", "mutation_scale": 11, "lw": 1.4}
+        curve = matplotlib.path.Path(controls, codes)
+        axes.add_artist(FancyArrowPatch(path=curve, color=edge_colours[link // 2], **style))

@@ -12,7 +12,6 @@ import jax
 import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
-from flax import traverse_util
 
 from sgg_jax._internal.files import converted, read_json
 from sgg_jax._internal.older_formats import upgraded_weight_name
@@ -20,6 +19,7 @@ from sgg_jax._internal.outputs import check_room
 from sgg_jax.errors import SggError, shortened
 from sgg_jax.runs.checksums import add_file, has_file, verify, write_checksums
 from sgg_jax.runs.progress import Progress
+from sgg_jax.runs.trees import arranged, by_name
 
 _METADATA_BYTES = 1 << 20
 _VALIDATED = "progress/validated.json"
@@ -63,11 +63,6 @@ def _cause(error: Exception) -> str:
     """Returns the message without the settings, source lines and arrays that Orbax appends."""
     cause = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
     return shortened(cause, 400)
-
-
-def _by_name(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 class Checkpoints:
@@ -150,20 +145,9 @@ class Checkpoints:
                 self._manager.directory / str(step) / name
             )
         empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), metadata.tree)
-        restored = _by_name(self._restore(step, name, ocp.args.StandardRestore(empty)))
+        restored = by_name(self._restore(step, name, ocp.args.StandardRestore(empty)))
         found = {upgraded_weight_name(key): array for key, array in restored.items()}
-        if like is None:
-            return traverse_util.unflatten_dict(found, sep="/")
-        wanted = {key: leaf.shape for key, leaf in _by_name(like).items()}
-        for key in sorted({*found, *wanted}):
-            saved, needed = np.shape(found[key]) if key in found else None, wanted.get(key)
-            if saved != needed:
-                has, needs = ("none" if s is None else f"shape {s}" for s in (saved, needed))
-                raise SggError(
-                    f"{place}: cannot read {name}; for {key} it has {has}, and the run's config "
-                    f"needs {needs}"
-                )
-        return jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
+        return arranged(found, like, f"{place}: cannot read {name}")
 
     def _restore(self, step: int, name: str, arguments: Any) -> Any:
         with self._reading(step, name):

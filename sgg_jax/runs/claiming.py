@@ -28,6 +28,11 @@ def claimed(
                 raise SggError(
                     f"{folder.path}: holds {taken[0].name} but no run; use another folder"
                 )
+        elif folder.weights.exists():
+            raise SggError(
+                f"{folder.path}: holds saved or imported weights, which cannot be resumed. Use "
+                "another --workdir, and give this run as init_from"
+            )
         # With no checkpoint there is nothing to lose, as after a run that failed at its start.
         elif (stored := folder.record()) and folder.has_checkpoint():
             changes = _changes(stored, record, code, folder)

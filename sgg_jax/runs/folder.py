@@ -1,15 +1,16 @@
-"""What a run folder says about its model, apart from the checkpoints."""
+"""What a run folder holds."""
 
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from sgg_jax._internal.files import converted, read_arrays, read_json
 from sgg_jax._internal.older_formats import upgraded_record
 from sgg_jax._internal.outputs import write_arrays, write_json, written_whole
+from sgg_jax._internal.run_files import SCENES_FILE, SHIPPED, WEIGHTS_FILE
 from sgg_jax.config.plugins import KEYS, plug_ins
 from sgg_jax.config.schema import Settings, as_written, flattened, with_options_apart
 from sgg_jax.data.overlap import Hashes
@@ -18,11 +19,14 @@ from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary, read_vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.features.loading import RUN_FILE
-from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.checksums import saved_steps
 from sgg_jax.runs.code import Code, copy_of
 from sgg_jax.runs.probes import Probe
 from sgg_jax.runs.progress import Progress
+from sgg_jax.runs.trees import arranged, by_name
+
+if TYPE_CHECKING:
+    from sgg_jax.runs.checkpoints import Checkpoints
 
 FORMAT_VERSION = 6
 IMPORTED, SAVED = "imported", "saved"  # in place of a store's fingerprint, if not trained here
@@ -78,12 +82,22 @@ class RunFolder:
         self.checkpoints, self.tensorboard = path / "checkpoints", path / "tensorboard"
         self.record_file = path / "config.json"
         self._vocabulary, self._statistics = path / FILE_NAME, path / "statistics.npz"
-        self._scenes = path / "training_scenes.npz"
+        self._scenes = path / SCENES_FILE
+        self.weights = path / WEIGHTS_FILE  # in place of checkpoints, if it was not trained here
+        # The last two are only in a run that `train_predictor` made.
+        self.detector, self.calibration = path / "detector.npz", path / "calibration.json"
+
+    @classmethod
+    def named(cls, name: str | Path) -> RunFolder:
+        """Returns the folder that a user names. "shipped" is ours, unless there is such a path."""
+        path = Path(name).expanduser()
+        return cls(SHIPPED if name == SHIPPED.name and not path.exists() else path)
 
     def contents(self) -> list[Path]:
         """Returns those that exist of the files that a run writes after its record."""
         files = self._vocabulary, self._statistics, *(copy_of(kind, self.path) for kind in KEYS)
-        return [path for path in (*files, self.path / RUN_FILE, self.checkpoints) if path.exists()]
+        weights = self.path / RUN_FILE, self.checkpoints, self.weights
+        return [path for path in (*files, *weights) if path.exists()]
 
     def record(self) -> RunRecord:
         file = self.record_file
@@ -126,14 +140,31 @@ class RunFolder:
         return Code(references, sources, record.probes)
 
     def has_checkpoint(self) -> bool:
-        return bool(saved_steps(self.checkpoints))
+        return self.weights.exists() or bool(saved_steps(self.checkpoints))
 
     def progress(self) -> Progress:
         """Returns the progress as of the newest checkpoint."""
         if not self.has_checkpoint():
             raise SggError(f"{self.path}: has no checkpoint; train it first")
-        with Checkpoints(self.checkpoints, read_only=True) as checkpoints:
+        if self.weights.exists():
+            return Progress()
+        with self._read_checkpoints() as checkpoints:
             return checkpoints.newest_progress()
+
+    def variables(self, step: int, like: Any = None) -> Any:
+        """Returns NumPy arrays. If `like` is given, they must have its structure and shapes."""
+        if self.weights.exists():
+            return arranged(read_arrays(self.weights, []), like, f"{self.weights}: does not fit")
+        with self._read_checkpoints() as checkpoints:
+            return checkpoints.tree(step, "variables", like)
+
+    def save_variables(self, variables: Any) -> None:
+        write_arrays(self.weights, by_name(variables), compressed=False)
+
+    def _read_checkpoints(self) -> Checkpoints:
+        from sgg_jax.runs.checkpoints import Checkpoints  # Orbax is slow to import
+
+        return Checkpoints(self.checkpoints, read_only=True)
 
     def vocabulary(self, record: RunRecord) -> Vocabulary:
         found = read_vocabulary(self._vocabulary)

@@ -12,7 +12,6 @@ from sgg_jax.models.assembly import Parts
 from sgg_jax.models.interface import DataInfo
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.models.variables import variable_shapes
-from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.code import locator
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.held_out import TrainingScenes
@@ -31,11 +30,11 @@ def load_run(
     machine, or pass `trust_code`.
 
     Args:
-        workdir: The run's folder.
+        workdir: The run's folder, or "shipped" for the model that comes with the package.
         fusion: Replaces the run's own. Code that you name here is trusted.
         trust_code: Whether to run the code of a run that someone else trained.
     """
-    folder = RunFolder(Path(workdir).expanduser())
+    folder = RunFolder.named(workdir)
     record = folder.record()
     settings, progress = record.config, folder.progress()
     if fusion is not None:
@@ -61,9 +60,7 @@ def load_run(
         _log.warning(
             "%s did not train with the fusion that %s now is", folder.path, settings.model.fusion
         )
-    with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
-        shapes = variable_shapes(model)
-        variables = checkpoints.tree(progress.best_step, "variables", shapes)
+    variables = folder.variables(progress.best_step, variable_shapes(model))
     if stopped_at := progress.stopped_at(settings):
         _log.warning("%s is unfinished: it has saved step %d", folder.path, stopped_at)
 

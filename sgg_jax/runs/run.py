@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -22,7 +22,7 @@ from sgg_jax.data.translation import Renumbering, TranslatedSplit
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, explaining_memory, located
 from sgg_jax.evaluation.curve import best_point
-from sgg_jax.evaluation.inference import Predictor
+from sgg_jax.evaluation.inference import ROOMS, Predictor
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.predictions import Prediction, for_each_seed, uncertainty_record
 from sgg_jax.evaluation.saving import saving_predictions
@@ -33,6 +33,7 @@ from sgg_jax.features.loading import RUN_FILE
 from sgg_jax.losses.supervised import Loss, supervised_loss
 from sgg_jax.models.assembly import Parts
 from sgg_jax.models.interface import Variables
+from sgg_jax.models.label_tables import NAMES
 from sgg_jax.models.layers import AVERAGES
 from sgg_jax.models.model import RelationModel
 from sgg_jax.models.variables import blank_batch, variable_shapes
@@ -40,6 +41,7 @@ from sgg_jax.runs.code import Code
 from sgg_jax.runs.folder import SAVED, RunRecord
 from sgg_jax.runs.held_out import TrainingScenes
 from sgg_jax.runs.inputs import RunInputs, SceneInput
+from sgg_jax.runs.names import NameVectors, has_no_class_weights
 from sgg_jax.runs.records import graph_record
 from sgg_jax.runs.writing import vacant_folder, writing_run
 
@@ -141,6 +143,26 @@ class Run:
         plain = self.adjusted(0)
         scored = plain.evaluate("val", data=data, effect=effect, curve=True, unfinished=True)
         return best_point(scored.adjustment_curve or (), self.config.adjustment.metric)["strength"]
+
+    @cached_property
+    def takes_any_name(self) -> bool:
+        """Whether it is a PredCls model with text labels, and with no weight for any one class."""
+        return self.config.task == "predcls" and has_no_class_weights(self.parts, self.model)
+
+    def with_objects(self, names: Iterable[str]) -> Run:
+        """Returns the same model with these object classes too. It needs `model.text_labels`."""
+        vocabulary = self.vocabulary.extended(names, ())
+        if not (added := vocabulary.objects[len(self.vocabulary.objects) :]):
+            return self
+        if not self.takes_any_name:
+            raise SggError(f"{self.path}: has no object class {added[0]!r}, and takes no new names")
+        model = self.parts.model(replace(self.model.data, vocabulary=vocabulary))
+        state = self.state | {NAMES: self.names.tables(vocabulary.objects)}
+        return replace(self, vocabulary=vocabulary, model=model, state=state)
+
+    @cached_property
+    def names(self) -> NameVectors:
+        return NameVectors(self.vocabulary.objects, self.state.get(NAMES, {}))
 
     def examples(
         self, split: str = "test", data: str | Path | None = None, photos: str | Path | None = None
@@ -262,7 +284,7 @@ class Run:
                 "command to resume it, or pass --unfinished to score it as it is"
             )
         counts = self._training_counts(needed=curve)
-        evaluator = Evaluator(self.predictor(effect), self.config.task, self.vocabulary, counts)
+        self.predictor(effect)  # raises on an invalid effect
         chosen = None if seeds is None else checked_seeds(seeds)
         if save_predictions is not None and len(chosen or ()) > 1:
             raise SggError("a predictions file holds one prediction an image; give one seed")
@@ -276,13 +298,15 @@ class Run:
             strength = self.strength(effect, data)
             examples = self.inputs.examples(store, scenes, data, photos)
             unseen = self._zero_shot(store.vocabulary, zero_shot)
+            run = self.with_objects(store.vocabulary.objects if self.takes_any_name else ())
+            evaluator = Evaluator(run.predictor(effect), self.config.task, run.vocabulary, counts)
             with (
                 saving_predictions(save_predictions, save_uncertainty) as files,
                 located(f"{store.name}, {split} split"),
                 explaining_memory("Lower --batch-size, or give fewer --seeds"),
             ):
                 request = Request(vrd, unseen, chosen, strength, curve, matches, batch_size, files)
-                return evaluator.evaluate(self.variables, scenes, request, examples)
+                return evaluator.evaluate(run.variables, scenes, request, examples)
 
     def _predictions(
         self, scene: SceneInput, effect: str | Effect | None, seeds: Iterable[int]
@@ -293,7 +317,11 @@ class Run:
         return predictions
 
     def predict_each(
-        self, examples: Iterable[Example], effect: str | Effect | None, seeds: Sequence[int]
+        self,
+        examples: Iterable[Example],
+        effect: str | Effect | None,
+        seeds: Sequence[int],
+        rooms: Sequence[int] = ROOMS,
     ) -> Iterator[tuple[Scene, list[Prediction]]]:
         """Yields each example's scene, and a prediction for each seed."""
         predictor = self.predictor(effect)
@@ -309,7 +337,7 @@ class Run:
 
         return (
             (scene, for_each_seed([final(one, scene) for one in predictions], seeds))
-            for scene, predictions in predictor.predict_each(self.variables, examples, seeds)
+            for scene, predictions in predictor.predict_each(self.variables, examples, seeds, rooms)
         )
 
     def _training_counts(self, needed: bool = False) -> Int[np.ndarray, " predicates"]:

@@ -8,11 +8,9 @@ from sgg_jax.data.statistics import Statistics
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.models.interface import Variables
-from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.claiming import claimed
 from sgg_jax.runs.code import Code
 from sgg_jax.runs.folder import RunFolder, RunRecord
-from sgg_jax.runs.progress import Progress
 
 
 def vacant_folder(workdir: str | Path) -> RunFolder:
@@ -37,5 +35,4 @@ def writing_run(
         folder.save_classes(vocabulary, statistics)
         code.keep(folder.path)
         yield
-        with Checkpoints(folder.checkpoints) as checkpoints:
-            checkpoints.save(Progress(), variables=variables)
+        folder.save_variables(variables)

@@ -24,6 +24,7 @@ from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.store.reading import Split, Store
 from sgg_jax.errors import SggError, explaining_memory, located
 from sgg_jax.features.loading import stored_network
+from sgg_jax.features.names import NameEncoder
 from sgg_jax.features.networks import PhotoNetwork
 from sgg_jax.features.stored_photos import StoredPhotos
 from sgg_jax.formats.named import lasting_name
@@ -62,7 +63,7 @@ def train(config: ConfigDict, workdir: str | Path, devices: Devices | None = Non
         splits = {name: store[name] for name in ("train", *{"val"}.intersection(store.splits))}
         earlier = None
         if settings.init_from and not folder.has_checkpoint():
-            earlier = EarlierRun(Path(settings.init_from).expanduser())
+            earlier = EarlierRun(settings.init_from)
         hashes = _training_hashes(splits["train"], settings, folder, earlier)
         with located(store.name):
             _check_data(settings, splits["train"], _validation(splits), hashes)
@@ -128,13 +129,14 @@ def _completed(
 
 def data_info(settings: Settings, training: Split, maps: MapSpec | None = None) -> DataInfo:
     overlapping, vocabulary = settings.model.count_pairs == "overlapping", training.vocabulary
-    return DataInfo.of(
+    data = DataInfo.of(
         settings,
         vocabulary,
         training.spec,
         lambda: count_statistics(training.scenes(), vocabulary, overlapping),
         maps,
     )
+    return replace(data, embed=NameEncoder())
 
 
 def _with_vector_width(settings: Settings, data: DataInfo) -> Settings:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,6 @@ from sgg_jax.models.assembly import Parts
 from sgg_jax.models.interface import DataInfo, Variables
 from sgg_jax.models.model import RelationModel
 from sgg_jax.models.variables import declarations, variable_shapes
-from sgg_jax.runs.checkpoints import Checkpoints
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.held_out import TrainingScenes
 
@@ -39,8 +37,8 @@ class _Axis(NamedTuple):
 class EarlierRun:
     """The run that `init_from` names. Only its arrays are read, so none of its code is run."""
 
-    def __init__(self, path: Path) -> None:
-        self._folder = RunFolder(path)
+    def __init__(self, name: str) -> None:
+        self._folder = RunFolder.named(name)
         with located("init_from"):
             self._record = self._folder.record()
             self._vocabulary = self._folder.vocabulary(self._record)
@@ -61,8 +59,7 @@ class EarlierRun:
         Tables that start from counts carry over only between the same classes, and running averages
         only if the features are the same too.
         """
-        with Checkpoints(self._folder.checkpoints, read_only=True) as checkpoints:
-            old = traverse_util.flatten_dict(checkpoints.tree(self._step, "variables"))
+        old = traverse_util.flatten_dict(self._folder.variables(self._step))
         new, data, spec = traverse_util.flatten_dict(fresh), model.data, model.data.features
         counted = {path for path, one in declarations(model).items() if one.counted}
         learned = {path for path in new.keys() - counted if path[0] == "params"}

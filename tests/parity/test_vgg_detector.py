@@ -43,10 +43,11 @@ def test_the_map_and_the_detectors_own_head(network):
 
 
 def test_proposals_and_detections(network):
-    photo, rcnn = network.look(PHOTO, SCENE), network.modules["detector"]
+    """This stage starts from the reference's map, so the backbone's rounding is not added in."""
+    cells = EXPECTED["map"].reshape(len(EXPECTED["map"]), -1).T
+    photo, rcnn = network.recalled(cells, SCENE), network.modules["detector"]
     propose = jax.jit(lambda *inputs: best_proposals(rcnn.apply(*inputs, method="propose")))
-    maps = {16: EXPECTED["map"].transpose(1, 2, 0)[None]}  # the reference's input to this stage
-    proposals = propose(network.variables["detector"], maps, photo.sizes).boxes
+    proposals = propose(network.variables["detector"], photo.maps, photo.sizes).boxes
     # Near-equal scores may swap places.
     nearest = np.abs(EXPECTED["rpn.boxes"][:, None] - proposals).max(axis=-1).argmin(axis=1)
     assert len(set(nearest.tolist())) == len(nearest)

@@ -9,8 +9,8 @@ from sgg_jax.config.schema import Effect, Positive
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.geometry import box_geometry
 from sgg_jax.models.interface import DataInfo, Part
+from sgg_jax.models.label_tables import label_table
 from sgg_jax.models.layers import BatchNorm, Dense, RunningAverage
-from sgg_jax.models.weights import embeddings, weight
 from sgg_jax.ops.matmul import matmul
 
 Pieces = Sequence[Float[Array, "#objects _"]]  # of a concatenated input
@@ -31,10 +31,8 @@ class EmbeddingEncoder(Part):
 
     @nn.nowrap
     def embedding_table(self, name: str, extra_rows: int = 0) -> Float[Array, "rows embed_dim"]:
-        shape = self.data.classes + extra_rows, self.embed_dim or min(200, self.hidden_dim)
-        return weight(
-            self, f"{name}_embedding", shape, embeddings(lambda: self.data.object_vectors)
-        )
+        width = self.embed_dim or min(200, self.hidden_dim)
+        return label_table(self, f"{name}_embedding", width, extra_rows=extra_rows)
 
     @nn.nowrap
     def embedded_labels(self, batch: Batch) -> Float[Array, "objects embed_dim"]:

@@ -11,10 +11,11 @@ from sgg_jax.config.schema import Fraction, Positive
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.geometry import pair_geometry
 from sgg_jax.models.interface import Encoded, Logits, PairFeatures, Part
+from sgg_jax.models.label_tables import label_table
 from sgg_jax.models.layers import AVERAGES, Dense, LayerNorm, dropout
 from sgg_jax.models.pair_tables import pair_table
 from sgg_jax.models.rows import object_keys, pair_keys
-from sgg_jax.models.weights import normal, weight
+from sgg_jax.models.weights import normal
 
 
 class MlpHead(Part):
@@ -40,7 +41,7 @@ class MlpHead(Part):
     @nn.compact
     def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
         width, precision, rate = self.pair_dim, self.precision, self.pair_dropout * train
-        labels = weight(self, "label_embedding", (self.data.classes, self.hidden_dim), normal(0.3))
+        labels = label_table(self, "label_embedding", self.hidden_dim, normal(0.3))
         nodes = jnp.hstack([encoded.context, labels[encoded.labels]])
         nodes = dropout(self, nodes, rate, object_keys, batch)
         rows = batch.subjects, batch.objects, batch.union_index
