@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from sgg_jax._internal.files import converted, read_json_lines
+from sgg_jax._internal.outputs import write_json
 from sgg_jax.data.frames import Sample, check_annotated_frame
 from sgg_jax.data.scenes import ImageId, Scene
 from sgg_jax.data.vocabulary import FILE_NAME, ClassIndex, Vocabulary, read_vocabulary
@@ -190,3 +191,17 @@ def read_dataset(folder: Path) -> Dataset:
     vocabulary = read_vocabulary(listed) if listed.exists() else names_found(files.values())
     splits = {split: list(read_scenes(path, vocabulary)) for split, path in files.items()}
     return Dataset(vocabulary, splits)
+
+
+def write_dataset(
+    folder: Path, vocabulary: Vocabulary, splits: Mapping[str, Iterable[Scene]]
+) -> None:
+    def line(scene: Scene) -> bytes:
+        labels = [vocabulary.objects[label - 1] for label in scene.labels]
+        relations = [(s, vocabulary.predicates[p - 1], o) for s, p, o in scene.relations.tolist()]
+        objects, size = (scene.image_id, scene.boxes.tolist(), labels), (scene.width, scene.height)
+        return msgspec.json.encode(SceneRecord(*objects, *size, relations, scene.file or None))
+
+    write_json(folder / FILE_NAME, vocabulary)
+    for name, scenes in splits.items():
+        (folder / f"{name}.jsonl").write_bytes(b"\n".join(map(line, scenes)))

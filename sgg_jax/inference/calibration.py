@@ -10,30 +10,28 @@ Source = Literal["adapted", "by_name", "given"]
 _TINY = 1e-12
 
 
-class Scale(msgspec.Struct, frozen=True):
-    """A logistic regression on the logarithms of the boxes' scores and of the predicate's."""
+def evidence(
+    predicate_scores: Float[Any, "pairs predicates"], box_scores: Float[Any, "pairs 2"]
+) -> Float[Any, "pairs 3"]:
+    """Returns what a `Scale` reads about each pair's best triple, in NumPy or JAX."""
+    xp, real = box_scores.__array_namespace__(), predicate_scores[:, 1:]
+    scores = xp.stack([box_scores.prod(axis=1), real.max(axis=1), real.sum(axis=1)], axis=1)
+    return xp.log(scores.clip(min=_TINY))
 
-    boxes: float
+
+class Scale(msgspec.Struct, frozen=True):
+    """A logistic regression. Its first three weights are for the logarithms of these scores."""
+
+    boxes: float  # the product of the subject's and the object's
     predicate: float
+    related: float  # that of any predicate at all
     bias: float
     min_score: float = 0.0  # the default, which had the best F1 on the held-out photos
 
-    def __call__(
-        self, scores: Float[Any, " triples"], box_scores: Float[Any, "triples 2"]
-    ) -> Float[Any, " triples"]:
-        """Returns the chance of each triple, in NumPy or JAX. `scores` include `box_scores`."""
-        of_boxes, of_predicate = logarithms(scores, box_scores)
-        logit = self.boxes * of_boxes + self.predicate * of_predicate + self.bias
-        return 1 / (1 + scores.__array_namespace__().exp(-logit.clip(-60, 60)))
-
-
-def logarithms(
-    scores: Float[Any, " triples"], box_scores: Float[Any, "triples 2"]
-) -> tuple[Float[Any, " triples"], Float[Any, " triples"]]:
-    """Returns the logarithm of the two boxes' scores together, and of the predicate's alone."""
-    xp = scores.__array_namespace__()
-    of_boxes = xp.log(box_scores.clip(min=_TINY)).sum(axis=1)
-    return of_boxes, (xp.log(scores.clip(min=_TINY**3)) - of_boxes).clip(max=0)
+    def __call__(self, rows: Float[Any, "pairs 3"]) -> Float[Any, " pairs"]:
+        boxes, predicate, related = rows.T
+        logit = self.boxes * boxes + self.predicate * predicate + self.related * related + self.bias
+        return 1 / (1 + rows.__array_namespace__().exp(-logit.clip(-80, 80)))
 
 
 Calibration = dict[Source, Scale]

@@ -70,7 +70,6 @@ def candidates(
     box_scores: Float[Any, " objects"],
     triples: Int[Any, "triples 3"],
     scores: Float[Any, " triples"],
-    scale: Scale | None,
 ) -> Candidates:
     """Returns arrays of a fixed size, in NumPy or JAX. A box with label 0 is padding."""
     xp = boxes.__array_namespace__()
@@ -83,7 +82,6 @@ def candidates(
         order = xp.argsort(-padded(scores, count, -xp.inf), stable=True)[:count]
         return padded(rows, count)[order], padded(scores, count, -xp.inf)[order], order
 
-    scores = scale(scores, box_scores[triples[:, ::2]]) if scale else scores
     alone = xp.arange(len(boxes))[:, None] * xp.asarray([1, 0, 1])
     parts = best(triples, scores, TRIPLES), best(alone, box_scores, _LONE_BOXES)
     rows, scores, origin = (xp.concat(pair) for pair in zip(*parts, strict=True))

@@ -21,6 +21,7 @@ from sgg_jax.features import layout
 from sgg_jax.features.networks import PhotoNetwork, applied
 from sgg_jax.features.owl_networks import MEAN_OF_FOLDS, OwlNetwork
 from sgg_jax.inference import finding
+from sgg_jax.inference.calibration import evidence
 from sgg_jax.inference.cleaning import TRIPLES, candidates, cleaned
 from sgg_jax.losses.debiasing import adjusted_scores
 from sgg_jax.models.labelling import final_objects
@@ -120,10 +121,11 @@ def photo_to_graph(
         labels = final.labels * batch.object_mask
         scores = final.scores * (1 if task == "sgdet" else scores)
         predicates = jax.vmap(lambda x: adjusted_scores(x, weights))(outputs.predicate_scores)
-        predicates = predicates.mean(axis=0)[:, 1:]
-        triples = jnp.c_[pairs[:, 0], predicates.argmax(axis=1) + 1, pairs[:, 1]]
-        of_triples = scores[pairs].prod(axis=1) * predicates.max(axis=1)
-        best = candidates(boxes, labels, scores, triples, of_triples, scales.get(source))
+        predicates, scale = predicates.mean(axis=0), scales.get(source)
+        triples = jnp.c_[pairs[:, 0], predicates[:, 1:].argmax(axis=1) + 1, pairs[:, 1]]
+        of_triples = scores[pairs].prod(axis=1) * predicates[:, 1:].max(axis=1)
+        of_triples = scale(evidence(predicates, scores[pairs])) if scale else of_triples
+        best = candidates(boxes, labels, scores, triples, of_triples)
         kept, ends = cleaned(best, rules)
         return {
             "boxes": boxes,

@@ -2,24 +2,38 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from sgg_jax.data.scenes import offsets, pair_rows
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.predictions import Prediction, to_graph
-from sgg_jax.inference.calibration import Scale
+from sgg_jax.inference.calibration import Scale, evidence
 from sgg_jax.inference.cleaning import TRIPLES, Rules, candidates, cleaned
 from sgg_jax.inference.tiles import Tile
 
 
 class Ranking(NamedTuple):
-    graph: Graph  # with one triple for each pair, best first
-    readings: Int[np.ndarray, "seeds triples"]  # each seed's predicate
+    graph: Graph  # with one triple for each pair
+    readings: Int[np.ndarray, "triples seeds"]  # each seed's predicate
+    evidence: Float[np.ndarray, "triples 3"]  # for calibration
+
+    def only(self, rows: Int[np.ndarray, " kept"]) -> Ranking:
+        triples, scores = self.graph.triples[rows], self.graph.scores[rows]
+        graph = replace(self.graph, triples=triples, scores=scores)
+        return Ranking(graph, self.readings[rows], self.evidence[rows])
+
+    def best(self, count: int) -> Ranking:
+        return self.only(np.argsort(-self.graph.scores, kind="stable")[:count])
+
+    def calibrated(self, scale: Scale | None) -> Ranking:
+        scores = scale(self.evidence) if scale else self.graph.scores
+        return self._replace(graph=replace(self.graph, scores=scores))
 
 
 def ranking(tiles: Sequence[Tile], predictions: Sequence[Sequence[Prediction]]) -> Ranking:
@@ -27,37 +41,30 @@ def ranking(tiles: Sequence[Tile], predictions: Sequence[Sequence[Prediction]]) 
     starts, parts = offsets([len(each[0].labels) for each in predictions]), []
     for tile, each, start in zip(tiles, predictions, starts, strict=False):
         scores = np.stack([one.predicate_scores for one in each])
-        graph = to_graph(each[0]._replace(predicate_scores=scores.mean(axis=0)), depth=0)
+        mean = each[0]._replace(predicate_scores=scores.mean(axis=0))
+        graph = to_graph(mean, depth=0)
         whole = ~tile.cuts(graph.boxes)
         kept = whole[graph.triples[:, ::2]].all(axis=1)
-        rows = pair_rows(graph.triples[kept, ::2], len(whole))
+        rows = pair_rows(ends := graph.triples[kept, ::2], len(whole))
         parts.append((
             graph.boxes + np.float32(tile.window[:2] * 2),
             graph.labels,
-            each[0].object_scores * whole,
             graph.triples[kept] + (start, 0, start),
             graph.scores[kept],
-            scores[:, rows, 1:].argmax(axis=2).T + 1,
+            mean.object_scores * whole,
+            scores[..., 1:].argmax(axis=2).T[rows] + 1,
+            evidence(mean.predicate_scores[rows], mean.object_scores[ends]),
         ))  # fmt: skip
-    boxes, labels, box_scores, *of_triples = map(np.concatenate, zip(*parts, strict=True))
-    order = np.argsort(-of_triples[1], kind="stable")
-    triples, scores, readings = (rows[order] for rows in of_triples)
-    return Ranking(Graph(graph.image_id, boxes, labels, triples, scores, box_scores), readings.T)
+    *of_graph, readings, rows = map(np.concatenate, zip(*parts, strict=True))
+    return Ranking(Graph(graph.image_id, *of_graph), readings, rows)
 
 
-def best_of(found: Ranking, count: int) -> Ranking:
-    graph = found.graph
-    objects = graph.image_id, graph.boxes, graph.labels
-    best = Graph(*objects, graph.triples[:count], graph.scores[:count], graph.box_scores)
-    return Ranking(best, found.readings[:, :count])
-
-
-def clean(found: Ranking, scale: Scale | None, rules: Rules, every_box: bool = False) -> Ranking:
+def clean(found: Ranking, rules: Rules, every_box: bool = False) -> Ranking:
     """Returns the clean graph. Its objects go from left to right, unless it keeps `every_box`."""
     graph = found.graph
     assert graph.box_scores is not None
     objects = np.float32(graph.boxes), np.int32(graph.labels), np.float32(graph.box_scores)
-    best = candidates(*objects, np.int32(graph.triples), np.float32(graph.scores), scale)
+    best = candidates(*objects, np.int32(graph.triples), np.float32(graph.scores))
     kept, ends = jax.device_get(cleaned(best, rules))
     shown = np.arange(len(graph.boxes))
     if not every_box:
@@ -70,14 +77,14 @@ def clean(found: Ranking, scale: Scale | None, rules: Rules, every_box: bool = F
     triples = np.c_[numbers[ends[rows, 0]], best.predicates[rows], numbers[ends[rows, 1]]]
     boxes, labels, box_scores = (x[shown] for x in (graph.boxes, graph.labels, graph.box_scores))
     result = Graph(graph.image_id, boxes, labels, triples, best.scores[rows], box_scores)
-    return Ranking(result, found.readings[:, best.origin[rows]])
+    return found.only(best.origin[rows])._replace(graph=result)
 
 
 def ranked_line(found: Ranking, vocabulary: Vocabulary) -> dict[str, Any]:
     line = found.graph.record(vocabulary)
     line["named_triples"] = _named(line, line["labels"])
-    if len(found.readings) > 1:
-        line["readings"] = [[vocabulary.predicates[p - 1] for p in row] for row in found.readings]
+    if found.readings.shape[1] > 1:
+        line["readings"] = [[vocabulary.predicates[p - 1] for p in row] for row in found.readings.T]
     return line
 
 
@@ -85,7 +92,7 @@ def clean_line(found: Ranking, vocabulary: Vocabulary) -> dict[str, Any]:
     line = found.graph.record(vocabulary)
     line["names"] = object_names(line["labels"], line["boxes"])
     line["named_triples"] = _named(line, line["names"])
-    if (seeds := len(found.readings)) > 1:
+    if (seeds := found.readings.shape[1]) > 1:
         line["alternatives"] = [
             [
                 [vocabulary.predicates[other - 1], count / seeds]
@@ -93,7 +100,7 @@ def clean_line(found: Ranking, vocabulary: Vocabulary) -> dict[str, Any]:
                 if other != predicate
             ]
             for row, predicate in zip(
-                found.readings.T.tolist(), found.graph.triples[:, 1], strict=True
+                found.readings.tolist(), found.graph.triples[:, 1], strict=True
             )
         ]
     return line

@@ -167,14 +167,17 @@ class Predictor:
         rooms = ROOMS if source == "given" else [self.detector.limit]
         predicted = run.predict_each(examples, self._effect, self._seeds, rooms)
         ranking = lines.ranking(tiles, [each for _, each in predicted])
+        ranking = ranking.calibrated(self._scales.get(source))
+        scores = np.concatenate([example.scene.scores for example in examples])
         if self._top_k is None:
-            rules = finding.rules_of(run, self._scales, source, self._min_score, self.objects)
-            ranking = lines.clean(ranking, self._scales.get(source), rules, source == "given")
+            # Boxes with scores lower every triple's, so they get the threshold of detections.
+            like = "adapted" if source == "given" and (scores < 1).any() else source
+            rules = finding.rules_of(run, self._scales, like, self._min_score, self.objects)
+            ranking = lines.clean(ranking, rules, source == "given")
             line = lines.clean_line(ranking, run.vocabulary)
             line["calibrated"] = source in self._scales
         else:
-            line = lines.ranked_line(lines.best_of(ranking, self._top_k), run.vocabulary)
-        scores = np.concatenate([example.scene.scores for example in examples])
+            line = lines.ranked_line(ranking.best(self._top_k), run.vocabulary)
         if run.config.task == "sgcls" and len(scores) and (self._top_k or source == "given"):
             line[DETECTOR_SCORES] = scores.tolist()
         line |= {"file": image.file} if image.file else {}

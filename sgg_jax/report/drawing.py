@@ -112,7 +112,8 @@ def _cleaned(line: Mapping[str, Any]) -> list[tuple[int, ...]]:
     scores = np.array([row[3] for row in line["triples"]])
     graph = Graph(0, np.array(line["boxes"]), labels, triples, scores, np.ones(len(labels)))
     rules = Rules.of(classes.predicates, None, -np.inf, np.inf)
-    kept, [rows] = clean(Ranking(graph, np.arange(len(scores))[None]), None, rules, every_box=True)
+    rows = np.arange(len(scores))
+    kept, rows, _ = clean(Ranking(graph, rows, rows), rules, every_box=True)
     return list(map(tuple, np.c_[rows, kept.triples[:, ::2]].tolist()))
 
 

@@ -1,9 +1,9 @@
 """Trains a predictor like the shipped one: a detector, a relation model and a calibration."""
 
 import shutil
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,20 +15,19 @@ from sgg_jax._internal.devices import fastest_precision
 from sgg_jax._internal.outputs import write_arrays, write_json, written_whole
 from sgg_jax.config.loading import load_config, overridden, settings_from
 from sgg_jax.config.schema import Settings
-from sgg_jax.data.dataset import SceneRecord, read_dataset
+from sgg_jax.data.dataset import read_dataset, write_dataset
 from sgg_jax.data.noisy_boxes import noisy_scenes
 from sgg_jax.data.overlap import scene_hashes
-from sgg_jax.data.scenes import Scene
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.store.reading import Split, store_file
-from sgg_jax.data.vocabulary import FILE_NAME, Vocabulary
+from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
 from sgg_jax.features.extraction import extract_store
 from sgg_jax.features.loading import BOTH, stored_network
 from sgg_jax.features.names import NameEncoder
 from sgg_jax.features.owl_networks import OwlNetwork
 from sgg_jax.inference.calibration import Calibration, Source
-from sgg_jax.inference.lines import Ranking, best_of, ranking
+from sgg_jax.inference.lines import Ranking, ranking
 from sgg_jax.inference.tiles import whole
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.loading import load_run
@@ -73,14 +72,17 @@ def train_predictor(
 
     if not store_file(work / "photos.h5").exists():
         absolute = (replace(s, file=s.file and str(folders[1] / s.file)) for s in with_photos)
-        _write_dataset(work / "photos", vocabulary, {"train": absolute})
-        # Only the store's adapted head and its maps are used.
-        extract_store(work / "photos", BOTH, work / "photos.h5", precision=fastest_precision())
+        write_dataset(work / "photos", vocabulary, {"train": absolute})
+        # Only the adapted head and the maps are used, so the store gets the fewest features.
+        few: Any = {"detector": "own", "only_detections": True, "training_pairs": 2}
+        extract_store(
+            work / "photos", BOTH, work / "photos.h5", precision=fastest_precision(), **few
+        )
     if not store_file(work / "scenes.h5").exists():
         names = NameEncoder()(vocabulary.objects)
         splits = {"train": others, "val": relating.splits.get("val", ())}
         noisy = {name: noisy_scenes(some, names) for name, some in splits.items() if some}
-        _write_dataset(work / "scenes", vocabulary, noisy)
+        write_dataset(work / "scenes", vocabulary, noisy)
         extract_store(work / "scenes", "layout", work / "scenes.h5")
     run = train(overridden(config, {"data": str(work / "scenes.h5")}), work / "relations")
 
@@ -89,7 +91,7 @@ def train_predictor(
     shutil.rmtree(work / "run", ignore_errors=True)
     folder = RunFolder(run.save(work / "run"))
     folder.save_scene_hashes(np.union1d(learned, _inherited(settings)))
-    with open_store(work / "photos.h5") as store:
+    with open_store(work / "photos.h5", detections=True) as store:
         network = stored_network(store.extractor_weights(), store.name)
         assert isinstance(network, OwlNetwork)
         write_arrays(folder.detector, network.own_tensors(), compressed=False)
@@ -115,20 +117,6 @@ def _check_same_work(work: Path, learned: np.ndarray, vocabulary: Vocabulary) ->
         scratch.write_text(digest)
 
 
-def _write_dataset(
-    folder: Path, vocabulary: Vocabulary, splits: Mapping[str, Iterable[Scene]]
-) -> None:
-    def line(scene: Scene) -> bytes:
-        labels = [vocabulary.objects[label - 1] for label in scene.labels]
-        relations = [(s, vocabulary.predicates[p - 1], o) for s, p, o in scene.relations.tolist()]
-        objects, size = (scene.image_id, scene.boxes.tolist(), labels), (scene.width, scene.height)
-        return msgspec.json.encode(SceneRecord(*objects, *size, relations, scene.file or None))
-
-    write_json(folder / FILE_NAME, vocabulary)
-    for name, scenes in splits.items():
-        (folder / f"{name}.jsonl").write_bytes(b"\n".join(map(line, scenes)))
-
-
 def _calibration(run: Run, network: OwlNetwork, split: Split) -> Calibration:
     """Each photo's boxes come from the copy of the detector's head that left that photo out."""
     assert split.maps is not None
@@ -145,6 +133,6 @@ def _calibration(run: Run, network: OwlNetwork, split: Split) -> Calibration:
             example = run.inputs.extractor.image_features(boxes, None).given(boxes, False)
             [(_, predictions)] = run.predict_each([example], None, [0])
             tile = whole((int(scene.width), int(scene.height)))
-            found.append(best_of(ranking([tile], [predictions]), _TRIPLES_KEPT))
+            found.append(ranking([tile], [predictions]).best(_TRIPLES_KEPT))
     predicates = run.vocabulary.predicates
     return {source: fitted_scale(scenes, found, predicates) for source, found in rankings.items()}
