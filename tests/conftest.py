@@ -13,6 +13,7 @@ from helpers import (
     random_records,
     tiny_config,
     tiny_resnet,
+    tiny_vits,
     write_dataset,
     write_lines,
 )
@@ -65,6 +66,35 @@ def hub():
         download("resnet18")
     except sgg_jax.SggError as error:
         pytest.skip(f"the model hub cannot be reached: {error}")
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    return tiny_vits(tmp_path_factory.mktemp("hub"))
+
+
+@pytest.fixture(scope="module")
+def tiny_hub(tiny_models):
+    """Narrow models with random weights stand in for the hub's OWL-ViT and DINOv2."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sgg_jax.features.hub.download", lambda name, file: tiny_models[name] / file)
+        for module in ("models.label_tables", "runs.names"):
+            patch.setattr(f"sgg_jax.{module}.NAME_WIDTH", 128)
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows whenever JAX prepares a program, even one that it finds in its cache."""
+    found = []
+
+    def note(event, *_, **__):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            found.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield found
+    jax.monitoring.unregister_event_duration_listener(note)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import logging
 import jax
 import numpy as np
 import pytest
-from helpers import assert_matches, read_lines, tiny_config, tiny_vits
+from helpers import assert_matches, read_lines, tiny_config
 
 import sgg_jax
 from sgg_jax.data.store import writing
@@ -44,17 +44,6 @@ def test_each_folds_layer_learns_the_other_folds_and_a_class_with_no_example_kee
     assert np.abs(other["weights"][1] - params["weights"][1]).max() > 0.1
 
 
-@pytest.fixture(scope="module")
-def tiny_hub(tmp_path_factory):
-    folders = tiny_vits(tmp_path_factory.mktemp("hub"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "sgg_jax.features.hub.download",
-            lambda name, file="model.safetensors": folders[name] / file,
-        )
-        yield
-
-
 def extract(photos, out, extractor="owlvit+dinov2"):
     return sgg_jax.extract_store(photos, extractor, out, detector="owlvit", max_detections=6)
 
@@ -86,7 +75,7 @@ def test_a_run_keeps_the_head_and_takes_its_labels(adapted, photos, tmp_path, on
         true = np.arange(len(stored)), example.scene.labels
         assert np.allclose(fresh, stored, atol=1e-2) == same
         assert same or fresh[true].mean() > stored[true].mean()
-    [graph] = sgg_jax.predict_photos(run, photos / "images/2000.jpg", max_detections=6)
+    [graph] = sgg_jax.predict_photos(run, photos / "images/2000.jpg", max_detections=6, top_k=1)
     detected = open_store(adapted, detections=True)["test"][0].scene
     np.testing.assert_allclose(graph["boxes"], detected.boxes, atol=1e-3)
 

@@ -117,7 +117,7 @@ def test_stored_maps_train_with_no_photos_and_resume_exactly(vgg, photos, tmp_pa
     near = pairs[overlapping(example.scene, pairs)].tolist()
     assert sorted([s, o] for s, _, o, _ in graph["triples"]) == near and len(near) < len(pairs)
     line = read_lines(photos / "detections.jsonl")[-3]
-    [direct] = sgg_jax.predict_photos(whole, photos / line["file"], boxes=[line])
+    [direct] = sgg_jax.predict_photos(whole, photos / line["file"], boxes=[line], top_k=100)
     scores = [sorted(triple[3] for triple in one["triples"]) for one in (direct, graph)]
     assert scores[0] == pytest.approx(scores[1], rel=0.02)  # the store has half precision
     with pytest.raises(SggError, match="if the dataset has moved"):

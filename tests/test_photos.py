@@ -258,7 +258,7 @@ def test_sgdet_from_the_detectors_own_boxes_to_the_metrics(photos, tmp_path, com
     result = run.evaluate(photos=moved, save_predictions=tmp_path / "graphs.jsonl")
     assert list(result.objects) == ["mAP@0.5"]
     saved = {line["image_id"]: line for line in read_lines(tmp_path / "graphs.jsonl")}[2000]
-    [graph] = sgg_jax.predict_photos(run, moved / "images/2000.jpg", max_detections=10)
+    [graph] = sgg_jax.predict_photos(run, moved / "images/2000.jpg", max_detections=10, top_k=100)
     assert len(graph["triples"]) == 90 and graph["labels"] == saved["labels"]
     np.testing.assert_allclose(graph["boxes"], saved["boxes"], atol=1e-3)
     assert graph["triples"][0][3] == pytest.approx(saved["triples"][0][3], rel=0.02)
@@ -272,7 +272,9 @@ def test_sgdet_from_the_detectors_own_boxes_to_the_metrics(photos, tmp_path, com
         run.inputs.extractor.detector("own", 10),
     )
     known = image_features.detect().scene
-    [graph] = sgg_jax.predict_photos(given_labels, moved / "images/2000.jpg", max_detections=10)
+    [graph] = sgg_jax.predict_photos(
+        given_labels, moved / "images/2000.jpg", max_detections=10, top_k=100
+    )
     assert graph["boxes"] == known.boxes[known.labels > 0].tolist() != known.boxes.tolist()
 
 
@@ -288,7 +290,7 @@ def uncertain(sampled, tmp_path_factory):
 
 def test_a_moved_run_predicts_from_photos_what_it_does_from_the_store(uncertain, photos, sampled):
     files = [photos / record["file"] for record in read_lines(photos / "test.jsonl")]
-    graphs = sgg_jax.predict_photos(uncertain, files, boxes=photos / "test.jsonl")
+    graphs = sgg_jax.predict_photos(uncertain, files, boxes=photos / "test.jsonl", top_k=100)
     for graph, example in zip(graphs, uncertain.examples(data=sampled), strict=True):
         assert uncertain.predict(example).items() <= graph.items()
         subject, predicate, object_, score = graph["triples"][0]
@@ -312,7 +314,7 @@ def test_the_command_writes_graphs_readings_and_pictures(uncertain, photos, tmp_
     lines = [{**own, "file": "a/x.jpg"}, {**own, "file": "b\\x.jpg", "scores": [0.5] * count}]
     write_lines(tmp_path / "b.jsonl", [*lines, {"image_id": "none", "boxes": [], "labels": []}])
     flags = uncertain.path, tmp_path, "--boxes", tmp_path / "b.jsonl", "--out", tmp_path
-    status, out, _ = command("predict", *flags, "--seeds=0,1,2,3")
+    status, out, _ = command("predict", *flags, "--seeds=0,1,2,3", "--top-k=100")
     assert status == 0 and "none.jpg: no relation" in out
 
     sure, unsure, empty = read_lines(tmp_path / "graphs.jsonl")
@@ -322,7 +324,10 @@ def test_the_command_writes_graphs_readings_and_pictures(uncertain, photos, tmp_
     assert len(list(tmp_path.glob("*.graph.png"))) == 3
     assert "already exists" in command("predict", *flags)[2]
     assert command("predict", *flags, "--overwrite", "--draw=0")[0] == 0
-    assert len(read_lines(tmp_path / "graphs.jsonl")) == 3
+    clean, _, _ = read_lines(tmp_path / "graphs.jsonl")
+    assert len(clean["alternatives"]) == len(clean["triples"]) and any(clean["alternatives"])
+    for triple, others in zip(clean["triples"], clean["alternatives"], strict=True):
+        assert triple[1] not in dict(others) and sum(dict(others).values()) <= 1
 
     (tmp_path / "none.jpg").write_bytes((tmp_path / "none.jpg").read_bytes()[:-200])
     status, _, errors = command("predict", *flags, "--overwrite", "--draw=0")
@@ -349,13 +354,14 @@ def test_a_picture_keeps_names_as_text_and_its_labels_apart(photos):
     labels = [r"$\frac{a$", *["man"] * 5]
     graph = {
         "file": photos / "images/0.jpg", "width": 640, "height": 480, "labels": labels,
-        "boxes": [[5, 5, 60 + 9 * n * n, 40 + 70 * n] for n in range(6)],
-        "triples": [[s, "on", o, 0.5] for s in range(6) for o in range(6) if s != o],
+        "boxes": [[5 + 90 * n, 5, 90 + 90 * n, 40 + 70 * n] for n in range(6)],
+        "triples": [[s, "near", o, 0.5] for s in range(6) for o in range(6) if s != o],
     }  # fmt: skip
     figure = sgg_jax.draw_graph(graph)
     figure.draw_without_rendering()
     texts = [text for axes in figure.axes for text in axes.texts if text.get_text()]
-    assert {labels[0], "man 2", "on"} <= {text.get_text() for text in texts}
+    shown = [text.get_text() for text in texts]  # a name is on its box, and on one node
+    assert [shown.count(text) for text in (labels[0], "man 2", "near  0.50")] == [2, 2, 15]
     extents = [text.get_window_extent() for text in texts]
     assert all(extent.count_overlaps(extents) == 1 for extent in extents)
 

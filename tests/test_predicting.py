@@ -200,13 +200,13 @@ def test_a_line_that_names_no_photo_is_listed(line):
 def test_scores_count_alike_in_every_call_and_when_fed_back(run):
     save("a.png")
     entry = {**BOXES, "file": "a.png", "scores": SCORES}
-    [graph] = sgg_jax.predict_photos(run, "a.png", boxes=[entry])
+    [graph] = sgg_jax.predict_photos(run, "a.png", boxes=[entry], top_k=9)
     plain = run.predict({**BOXES, "width": 48, "height": 32})["triples"]
     expected = {(s, p, o): score * SCORES[s] * SCORES[o] for s, p, o, score in plain}
     assert {tuple(row[:3]): row[3] for row in graph["triples"]} == pytest.approx(expected)
 
     written = write_lines(Path("graphs.jsonl"), [graph])
-    assert list(sgg_jax.predict_photos(run, "a.png", boxes=written)) == [graph]
+    assert list(sgg_jax.predict_photos(run, "a.png", boxes=written, top_k=9)) == [graph]
     for scene in (entry, graph):
         assert run.predict(scene).items() <= graph.items()
         assert run.scores(scene).object_scores.tolist() == graph["box_scores"] == SCORES
@@ -224,9 +224,9 @@ def test_an_sgcls_graph_fed_back_counts_its_doubt_once(run, store):
     save("a.png")
     entry = {**BOXES, "file": "a.png", "labels": ["yak"] * 3}
     doubt = np.array(run.predict(entry)["box_scores"])
-    [graph] = sgg_jax.predict_photos(run, "a.png", boxes=[{**entry, "scores": SCORES}])
+    [graph] = sgg_jax.predict_photos(run, "a.png", boxes=[{**entry, "scores": SCORES}], top_k=9)
     assert doubt.min() < 0.99 and graph["box_scores"] == pytest.approx(doubt * SCORES)
-    assert list(sgg_jax.predict_photos(run, "a.png", boxes=[graph])) == [graph]
+    assert list(sgg_jax.predict_photos(run, "a.png", boxes=[graph], top_k=9)) == [graph]
     assert run.predict(graph).items() <= graph.items()
 
 

@@ -12,14 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from sgg_jax.inference.calibration import Scale
 from sgg_jax.ops.boxes import area, intersection, iou
 
 TRIPLES, _LONE_BOXES = 256, 64  # the most that are considered
-_UNCALIBRATED_TRIPLES = 10
-# Two boxes show one object if their IoU is over the first of these. With the same label, the second
-# is enough, and so is the third as the share of the smaller box that lies in the larger.
-_ANY_LABEL, _SAME_LABEL, _INSIDE = 0.7, 0.4, 0.85
+# By default a graph has at most this many relations. Its best few need only a share of the score.
+USUAL_MOST, _BEST_FEW, _SHARE_FOR_BEST_FEW = 12, 3, 0.2
 # A thing has one owner or support, and nothing owns or supports itself by way of others. These
 # predicates say that the subject has such an owner, and the next that the object has.
 _SUBJECT_DEPENDS = {
@@ -30,27 +27,41 @@ _SUBJECT_DEPENDS = {
 _OBJECT_DEPENDS = {"has", "wearing", "wears", "holding", "carrying"}
 
 
+class Duplicates(NamedTuple):
+    """Two boxes show one object if any of these is passed."""
+
+    any_label: float  # their IoU
+    same_label: float  # their IoU, if they have the same label
+    inside: float  # with the same label, the share of the smaller box that lies in the larger
+
+
+# A user's boxes are mostly separate objects already, even where one lies within another.
+DETECTED, GIVEN = Duplicates(0.7, 0.4, 0.85), Duplicates(0.9, 0.7, 2.0)
+
+
 class Rules(NamedTuple):
     dependent: Int[np.ndarray, " predicates"]  # the end that has an owner: 0, 1, or -1 for neither
-    min_score: float
-    most: int
+    min_scores: Float[np.ndarray, " TRIPLES"]  # for the first relation that is kept, and so on
     min_lone_score: float  # for an object in no relation
+    duplicates: Duplicates = DETECTED
 
     @classmethod
     def of(
         cls,
         predicates: Sequence[str],
-        scale: Scale | None,
-        min_score: float | None,
-        min_lone_score: float,
+        min_score: float,
+        most: int = TRIPLES,
+        min_lone_score: float = np.inf,
     ) -> Rules:
-        """Scores with no scale have no natural threshold, so by default the best few are kept."""
         ends = dict.fromkeys(_SUBJECT_DEPENDS, 0) | dict.fromkeys(_OBJECT_DEPENDS, 1)
         dependent = np.array([-1, *(ends.get(name.lower(), -1) for name in predicates)], np.int32)
-        if min_score is None and scale is None:
-            return cls(dependent, -np.inf, _UNCALIBRATED_TRIPLES, min_lone_score)
-        least = scale.min_score if min_score is None and scale else min_score
-        return cls(dependent, float(least or 0), TRIPLES, min_lone_score)
+        min_scores = np.where(np.arange(TRIPLES) < most, min_score, np.inf).astype(np.float32)
+        return cls(dependent, min_scores, min_lone_score)
+
+    def with_best_few(self) -> Rules:
+        """Returns rules under which few photos get an empty graph."""
+        shares = np.where(np.arange(TRIPLES) < _BEST_FEW, _SHARE_FOR_BEST_FEW, 1)
+        return self._replace(min_scores=np.float32(shares * self.min_scores))
 
 
 class Candidates(NamedTuple):
@@ -107,9 +118,9 @@ def cleaned(found: Candidates, rules: Rules) -> tuple[Bool[Array, " rows"], Int[
 
     def same_as(slot: Array) -> Bool[Array, " slots"]:
         overlap, smaller = iou(boxes[slot], boxes), jnp.minimum(area(boxes[slot]), area(boxes))
-        inside = area(intersection(boxes[slot], boxes)) > _INSIDE * smaller
-        alike = (labels == labels[slot]) & ((overlap > _SAME_LABEL) | inside)
-        return (ids == ids[slot]) | alike | (overlap > _ANY_LABEL)
+        inside = area(intersection(boxes[slot], boxes)) > rules.duplicates.inside * smaller
+        alike = (labels == labels[slot]) & ((overlap > rules.duplicates.same_label) | inside)
+        return (ids == ids[slot]) | alike | (overlap > rules.duplicates.any_label)
 
     def object_of(slot: Array, used: Array) -> Array:
         """Returns the kept slot that shows the same object best, or else this one."""
@@ -128,7 +139,7 @@ def cleaned(found: Candidates, rules: Rules) -> tuple[Bool[Array, " rows"], Int[
         score = found.scores[row]
         keep = (score > -jnp.inf) & jnp.where(
             row < TRIPLES,
-            is_new & (score >= rules.min_score) & (kept.sum() < rules.most),
+            is_new & (score >= rules.min_scores[kept.sum()]),
             ~used[ends[0]] & (score >= rules.min_lone_score),
         )
         ends = jnp.where(row < TRIPLES, ends, ends[0])

@@ -81,7 +81,7 @@ def photo_to_graph(
     run, names = finding.looking_for(run, objects)
     detector: Any = finding.detector_of(run, names, None, None)
     network, source, task = detector.network, finding.source_of(detector), run.config.task
-    rules = finding.rules_of(run, scales, source, min_score, names)
+    rules = finding.rules_of(run, scales.get(source), min_score, bool(names))
     strength, classes = run.strength(), run.model.data.classes
     weights = run.predictor(None).adjustment_weights(run.statistics.predicate_counts, strength)
     pairs, canvas = ordered_pairs(detector.limit), network.resizing.largest()

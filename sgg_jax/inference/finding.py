@@ -1,5 +1,6 @@
 """Chooses the detector that finds a run's boxes, and the scale of the scores that follow."""
 
+import math
 from collections.abc import Sequence
 from numbers import Real
 
@@ -8,8 +9,8 @@ from sgg_jax.config.schema import Effect
 from sgg_jax.errors import SggError
 from sgg_jax.features.detectors import Detector, SeparateDetector, check_limit
 from sgg_jax.features.loading import load_detector
-from sgg_jax.inference.calibration import Calibration, Source
-from sgg_jax.inference.cleaning import Rules
+from sgg_jax.inference.calibration import Calibration, Scale, Source
+from sgg_jax.inference.cleaning import USUAL_MOST, Rules
 from sgg_jax.runs.folder import RunFolder
 from sgg_jax.runs.names import plain_name
 from sgg_jax.runs.run import Run
@@ -68,10 +69,16 @@ def calibration_of(run: Run, effect: str | Effect | None) -> Calibration:
 
 
 def rules_of(
-    run: Run, scales: Calibration, source: Source, min_score: float | None, objects: Sequence[str]
+    run: Run, scale: Scale | None, min_score: float | None, asked: bool, most: int = USUAL_MOST
 ) -> Rules:
-    lone = _LONE_IF_ASKED if objects else _LONE
-    return Rules.of(run.vocabulary.predicates, scales.get(source), min_score, lone)
+    """Returns the rules of a clean graph. `asked` is whether the user named the objects.
+
+    With no `min_score` it has at most `most` relations, as scores with no scale have no threshold.
+    """
+    predicates, lone = run.vocabulary.predicates, _LONE_IF_ASKED if asked else _LONE
+    if min_score is not None:
+        return Rules.of(predicates, min_score, min_lone_score=lone)
+    return Rules.of(predicates, scale.min_score if scale else -math.inf, most, lone).with_best_few()
 
 
 def check_min_score(min_score: object) -> None:

@@ -25,6 +25,7 @@ from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.features.detectors import Detector
 from sgg_jax.inference import finding, lines
 from sgg_jax.inference.calibration import Source
+from sgg_jax.inference.cleaning import GIVEN, USUAL_MOST, Rules
 from sgg_jax.inference.tiles import Tile, tiles_of, whole
 from sgg_jax.inference.warming import warm_network
 from sgg_jax.models.label_tables import NAMES
@@ -170,9 +171,7 @@ class Predictor:
         ranking = ranking.calibrated(self._scales.get(source))
         scores = np.concatenate([example.scene.scores for example in examples])
         if self._top_k is None:
-            # Boxes with scores lower every triple's, so they get the threshold of detections.
-            like = "adapted" if source == "given" and (scores < 1).any() else source
-            rules = finding.rules_of(run, self._scales, like, self._min_score, self.objects)
+            rules = self._rules(found)
             ranking = lines.clean(ranking, rules, source == "given")
             line = lines.clean_line(ranking, run.vocabulary)
             line["calibrated"] = source in self._scales
@@ -183,6 +182,16 @@ class Predictor:
         line |= {"file": image.file} if image.file else {}
         line |= {"width": image.width, "height": image.height}
         return line | ({"model": SHIPPED.name} if run.path == SHIPPED else {})
+
+    def _rules(self, found: PhotoFeatures) -> Rules:
+        options, scene = (self._min_score, bool(self.objects)), found.examples[0].scene
+        if found.source != "given":
+            scale, most = self._scales.get(found.source), USUAL_MOST * len(found.tiles)
+            return finding.rules_of(found.run, scale, *options, most)
+        # Boxes with scores lower every triple's, so they get the threshold of detections.
+        scale = self._scales.get("adapted" if (scene.scores < 1).any() else "given")
+        rules = finding.rules_of(found.run, scale, *options, max(USUAL_MOST, len(scene.boxes)))
+        return rules._replace(duplicates=GIVEN)
 
     def _detected(self, photo: Image.Image, image: Scene) -> Example:
         image = replace(image, width=photo.width, height=photo.height)

@@ -39,8 +39,9 @@ def draw_graph(graph: Mapping[str, Any], triples: int = 20, photo: Any = None) -
     """
     edges = _edges(graph, triples)
     boxes = list(dict.fromkeys(box for s, _, o in edges for box in (s, o)))
-    if "names" in graph or not boxes:
-        boxes += [box for box in range(len(graph["boxes"])) if box not in boxes][:triples]
+    if "names" in graph or not boxes:  # a clean graph may have objects with no relation
+        related = {box for triple in graph["triples"] for box in triple[:3:2]}
+        boxes += [box for box in range(len(graph["boxes"])) if box not in related][:triples]
     numbered = object_names(*([graph[key][box] for box in boxes] for key in ("labels", "boxes")))
     names = {
         box: _short(graph["names"][box] if "names" in graph else name)
@@ -51,13 +52,6 @@ def draw_graph(graph: Mapping[str, Any], triples: int = 20, photo: Any = None) -
     corner = np.reshape(graph["boxes"], (-1, 4))[:, 2:].max(axis=0, initial=1) * 1.05
     size = np.array([graph.get("width", corner[0]), graph.get("height", corner[1])])
     is_wide = size[0] > _WIDE * size[1]
-    inches = (
-        size / size.max() * (_PANORAMA_INCHES if size.max() > _WIDE * size.min() else _PHOTO_INCHES)
-    )
-    photo = graph.get("file") if photo is None else photo
-    image = Image.new("RGB", (1, 1), "#f1f3f5") if photo is None else as_photo(photo)
-    image = image.resize(tuple(np.ceil(_DPI * inches).astype(int)), reducing_gap=2)
-
     texts = [(name, _NODE_POINTS) for name in names.values()] or [("no relation", _NODE_POINTS)]
     texts += [(text, _EDGE_POINTS) for _, text, _ in edges]
     # A predicate is a node too, between its subject and its object.
@@ -66,8 +60,14 @@ def draw_graph(graph: Mapping[str, Any], triples: int = 20, photo: Any = None) -
         for middle, (subject, _, object_) in enumerate(edges, len(boxes))
         for link in ((boxes.index(subject), middle), (middle, boxes.index(object_)))
     ]
-    layout = laid_out([_extent(*text) for text in texts], links)
+    layout = laid_out([_extent(*text) for text in texts], links, downwards=is_wide)
     panel = layout.size + 2 * _MARGIN
+    # A large graph makes the photo larger, so that its boxes stay readable beside it.
+    longest = _PANORAMA_INCHES if size.max() > _WIDE * size.min() else _PHOTO_INCHES
+    inches = size / size.max() * np.clip(panel[int(not is_wide)], longest, 1.5 * longest)
+    photo = graph.get("file") if photo is None else photo
+    image = Image.new("RGB", (1, 1), "#f1f3f5") if photo is None else as_photo(photo)
+    image = image.resize(tuple(np.ceil(_DPI * inches).astype(int)), reducing_gap=2)
     along = np.array([not is_wide, is_wide])
     whole = np.where(along, inches + panel, np.maximum(inches, panel))
     figure = Figure(tuple(whole), dpi=_DPI)
@@ -111,7 +111,7 @@ def _cleaned(line: Mapping[str, Any]) -> list[tuple[int, ...]]:
     triples = np.array([(s, classes.predicate_index[p], o) for s, p, o, _ in line["triples"]])
     scores = np.array([row[3] for row in line["triples"]])
     graph = Graph(0, np.array(line["boxes"]), labels, triples, scores, np.ones(len(labels)))
-    rules = Rules.of(classes.predicates, None, -np.inf, np.inf)
+    rules = Rules.of(classes.predicates, -np.inf)
     rows = np.arange(len(scores))
     kept, rows, _ = clean(Ranking(graph, rows, rows), rules, every_box=True)
     return list(map(tuple, np.c_[rows, kept.triples[:, ::2]].tolist()))

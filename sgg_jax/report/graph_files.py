@@ -69,12 +69,12 @@ class GraphFolder:
 
         If there is no graph before that error, an earlier file stays as it is.
         """
-        done, skipped = self._finished(), list[str]()
+        done, has_graph = self._finished(), dict[str, bool]()  # in the photos' order
 
         def skip(photo: Path) -> bool:
-            if is_done := str(photo) in done and done[str(photo)][0] == stamp(photo):
-                skipped.append(str(photo))
-            return is_done
+            file = str(photo)
+            has_graph[file] = file in done and done[file][0] == stamp(photo)
+            return has_graph[file]
 
         graphs, failure = predict(skip), None
         busy = f"{self.file.parent}: another process is writing graphs there"
@@ -83,19 +83,20 @@ class GraphFolder:
                 self._journal.write_bytes(self._job)
             elif done:
                 tqdm.write(f"resuming after {len(done):,} photos")
-            wanted: list[str] = []
             try:
-                self._add(graphs, {file: name for file, (_, name, _) in done.items()}, wanted)
+                self._add(graphs, {file: name for file, (_, name, _) in done.items()}, has_graph)
             except SggError as error:
                 failure = error
-            if skipped or wanted:
-                self._finish([*skipped, *wanted])
+            if files := [file for file, has in has_graph.items() if has]:
+                self._finish(files)
             self._journal.unlink()
         if failure:
-            kept = f". The other photos' graphs are in {self.file}" * bool(skipped or wanted)
+            kept = f". The other photos' graphs are in {self.file}" * bool(files)
             raise SggError(f"{failure}{kept}")
 
-    def _add(self, graphs: Iterable[Line], names: dict[str, str], added: list[str]) -> None:
+    def _add(
+        self, graphs: Iterable[Line], names: dict[str, str], has_graph: dict[str, bool]
+    ) -> None:
         taken = {name.casefold() for name in names.values()}
         with self._journal.open("ab") as journal:
             for graph in tqdm(graphs, "predict", unit="photo", leave=False, disable=None):
@@ -108,7 +109,7 @@ class GraphFolder:
                 # The line break comes first, so that it ends any line that a kill cut off.
                 journal.write(b"\n" + msgspec.json.encode(line))
                 journal.flush()
-                added.append(file)
+                has_graph[file] = True
 
     def _write_beside(self, graph: Line, name: str) -> None:
         for suffix, encode in self._formats:

@@ -1,4 +1,4 @@
-"""Lays a graph out from left to right, with Graphviz. No text goes to it, only sizes."""
+"""Lays a graph out with Graphviz. No text goes to it, only sizes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,8 +19,10 @@ class Layout(NamedTuple):
     curves: list[Float[np.ndarray, "points 2"]]  # each edge's cubic Bézier segments
 
 
-def laid_out(sizes: Sequence[tuple[float, float]], edges: Sequence[tuple[int, int]]) -> Layout:
-    graph = pygraphviz.AGraph(directed=True, rankdir="LR", **_SPACING)
+def laid_out(
+    sizes: Sequence[tuple[float, float]], edges: Sequence[tuple[int, int]], downwards: bool
+) -> Layout:
+    graph = pygraphviz.AGraph(directed=True, rankdir="TB" if downwards else "LR", **_SPACING)
     graph.node_attr.update(shape="box", fixedsize=True)
     graph.edge_attr.update(arrowhead="none")
     for node, (width, height) in enumerate(sizes):

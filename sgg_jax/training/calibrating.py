@@ -28,7 +28,7 @@ def fitted_scale(
     The scale decides which relations a clean graph keeps, so it is fitted again on those.
     """
     scale, annotated = Scale(*_START), sum(map(annotated_count, scenes))
-    rules = Rules.of(predicates, scale, None, np.inf)._replace(most=_TRIPLES_A_PHOTO)
+    rules = Rules.of(predicates, 0, _TRIPLES_A_PHOTO)
     for _ in range(_ROUNDS):
         kept = [clean(found.calibrated(scale), rules) for found in rankings]
         x = np.vstack([found.evidence for found in kept])
