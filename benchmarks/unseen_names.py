@@ -1,8 +1,8 @@
-"""Trains without every fifth object class, and scores the relations that involve one.
+"""Trains like the shipped model, without every fifth object class, and scores those classes.
 
     python benchmarks/unseen_names.py DATASET WORK [--split val] [--config.KEY=VALUE ...]
 
-It prints the share of those relations whose pair's best predicate is right, with the true boxes.
+It prints the share of their relations whose pair's best predicate is right, with the true boxes.
 """
 
 import argparse
@@ -16,9 +16,11 @@ import sgg_jax
 from sgg_jax.cli.flags import parse_with_config
 from sgg_jax.config import overridden
 from sgg_jax.data.dataset import read_dataset, write_dataset
+from sgg_jax.data.noisy_boxes import noisy_scenes
 from sgg_jax.data.scenes import Example, Scene, pair_rows
 from sgg_jax.data.translation import TranslatedSplit
 from sgg_jax.features import layout
+from sgg_jax.features.names import NameEncoder
 from sgg_jax.process import tune_process
 
 
@@ -44,10 +46,10 @@ def main() -> None:
     seen = replace(dataset.vocabulary, objects=tuple(n for n in names if n not in names[4::5]))
     numbers = seen.object_index.renumbering(names)
     if not (flags.run or store.exists()):
-        splits = {
-            name: [without_classes(scene, numbers) for scene in dataset.splits[name]]
-            for name in ("train", "val")
-        }
+        vectors, splits = NameEncoder()(seen.objects), {}
+        for name in ("train", "val"):
+            kept = [without_classes(scene, numbers) for scene in dataset.splits[name]]
+            splits[name] = noisy_scenes(kept, vectors)
         write_dataset(flags.work / "seen", seen, splits)
         sgg_jax.extract_store(flags.work / "seen", "layout", store)
     config = overridden(sgg_jax.load_config("photos"), {"data": str(store), **changes})

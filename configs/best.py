@@ -2,7 +2,7 @@
 
     python train.py --config configs/best.py[:small|:demo] --config.data=STORE
 
-docs/results.md has its scores, its run time and the ablation behind it.
+docs/results.md has its scores and its run time.
 """
 
 from ml_collections import ConfigDict

@@ -47,7 +47,7 @@ def test_the_readmes_commands(command, dataset, request):
         "train": tiny,
         "compare": [*tiny, "--seeds=0", "--samples=1"],
     }
-    *training, predicting, own_method = commands(ROOT / "README.md")
+    _, *training, predicting, own_method = commands(ROOT / "README.md")
     assert (ROOT / own_method[1][-1].removesuffix(":demo")).exists()  # the tutorial's test runs it
     for name, flags in training:
         status, _, errors = command(name, *flags, *quicker.get(name, ()))

@@ -10,6 +10,7 @@ import sgg_jax
 from sgg_jax import SggError
 from sgg_jax.features.names import NameEncoder
 from sgg_jax.inference.export import photo_to_graph
+from sgg_jax.inference.tiles import tiles_of
 from sgg_jax.models.label_tables import NAMES
 
 pytestmark = pytest.mark.usefixtures("only_one_device", "tiny_hub")
@@ -65,8 +66,12 @@ def test_a_predictor_trains_finds_any_name_tiles_and_exports(
     photo, predictor = Image.open(photos / "images/2000.jpg"), sgg_jax.Predictor(run)
     assert predictor(photo)["calibrated"]
     compilations.clear()
-    panorama = predictor(photo.resize((3000, 400)))
-    assert not compilations and 2000 < np.max(panorama["boxes"]) <= 3000
+    panorama = photo.resize((3000, 400))
+    assert np.max(predictor(panorama)["boxes"]) <= 3000 and not compilations
+    ranked = sgg_jax.Predictor(run, top_k=1)
+    *_, last = tiles_of(panorama.size)
+    alone = np.array(ranked(panorama.crop(last.window))["boxes"]) + last.window[:2] * 2
+    np.testing.assert_allclose(ranked(panorama)["boxes"][-len(alone) :], alone, atol=0.01)
     assert set(sgg_jax.Predictor(run, objects="yak, Cat")(photo)["labels"]) <= {"yak", "Cat"}
     assert_exports_its_graph(run, photo)
     assert_exports_its_graph(run, photo, objects="yak,cat", min_score=0)

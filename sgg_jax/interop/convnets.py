@@ -18,6 +18,7 @@ from sgg_jax.vision.detectors.rcnn import FasterRcnn, FpnRpn, VggFasterRcnn, Vgg
 from sgg_jax.vision.layers import Params
 from sgg_jax.vision.pooling import BINS
 
+_ALIGNMENT = 64  # bytes
 RELATION = "roi_heads.relation."
 FPN_BOX_HEAD = "roi_heads.box.feature_extractor.fc6", "roi_heads.box.feature_extractor.fc7"
 VGG_BOX_HEAD, TIMM_BOX_HEAD = ("roi_fmap.0", "roi_fmap.3"), ("pre_logits.fc1", "pre_logits.fc2")
@@ -29,7 +30,15 @@ def layer(state: Tensors, name: str) -> Params:
 
 
 def stacked(blocks: Sequence[Params]) -> Params:
-    return jax.tree.map(lambda *each: np.stack(each), *blocks)
+    """Stacks the blocks' arrays, aligned so that JAX on a CPU uses them with no further copy."""
+
+    def stack(*each: np.ndarray) -> np.ndarray:
+        size = len(each) * each[0].nbytes
+        room = np.empty(size + _ALIGNMENT, np.uint8)
+        aligned = room[-room.ctypes.data % _ALIGNMENT :][:size].view(each[0].dtype)
+        return np.stack(each, out=aligned.reshape(len(each), *each[0].shape))
+
+    return jax.tree.map(stack, *blocks)
 
 
 def timm_resnet(state: Tensors) -> tuple[ResNet, Params]:

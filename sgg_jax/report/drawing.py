@@ -98,7 +98,7 @@ def _edges(graph: Mapping[str, Any], most: int) -> list[Edge]:
         text = (
             f"{shortened(predicate)}  {score:.2f}"
             if abs(score) >= 0.01
-            else f"{shortened(predicate)}  {score:.0e}"
+            else f"{shortened(predicate)}  {score:.1g}"
         )
         edges.append((subject, text + f"\nor {', '.join(others)}" * bool(others), object_))
     return edges
