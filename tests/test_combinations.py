@@ -24,6 +24,7 @@ LOSSES = [
 
 
 @pytest.mark.parametrize(("encoder", "head"), HEADS)
+@pytest.mark.slow
 def test_every_task_and_loss_gives_one_number_and_a_score_for_each_pair(store, encoder, head):
     split, plain = open_store(store)["train"], jax.device_get(first_batch(store, 2)[1])
     pairs, objects = len(plain.pair_mask), len(plain.labels)

@@ -154,6 +154,7 @@ def test_text_from_a_command_line_takes_the_keys_type():
     "fusion",
     ["mfh", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gate", "two_input_dist"))],
 )
+@pytest.mark.slow
 def test_each_kind_of_fusion_trains_all_its_weights(store, tmp_path, one_device, fusion):
     changes = {"model.fusion": fusion, "validation.effect": "none"}
     changes |= {} if fusion == "gate" else {"model.merge_dim": 16}

@@ -257,6 +257,7 @@ def test_the_training_boxes_tell_which_names_have_a_side(sides, expected):
     assert labels[2:].tolist() == [2, NO_FLIP, 4]
 
 
+@pytest.mark.slow
 def test_flips_never_teach_a_side_in_another_language_wrongly(tmp_path):
     splits = {"train": random_records(160, 0, 2, 2), "val": random_records(40, 1, 2, 2)}
     for record in (record for records in splits.values() for record in records):
@@ -269,6 +270,7 @@ def test_flips_never_teach_a_side_in_another_language_wrongly(tmp_path):
     assert run.config.sampling.flips and run.evaluate("val").metrics["R@100"] > 94
 
 
+@pytest.mark.slow
 def test_a_strength_is_used_only_under_the_effect_and_fusion_that_it_was_chosen_for(
     tmp_path, command
 ):

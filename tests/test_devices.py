@@ -32,13 +32,13 @@ SLOW = pytest.mark.slow
     ("name", "task", "batch_size"),
     [
         pytest.param("dist_pum", "sgcls", 20, id="uneven shards, dropout, PUM and sampled pairs"),
-        pytest.param("dist", "predcls", 5, id="some devices get no image"),
+        pytest.param("dist", "predcls", 5, id="some devices get no image", marks=SLOW),
         pytest.param("vctree", "sgdet", 20, id="trees, sampled labels and detections", marks=SLOW),
         pytest.param("transformer", "sgcls", 20, id="attention and its dropout", marks=SLOW),
         pytest.param(
             "best", "sgdet", 20, id="flips, weighted targets and the MLP's dropout", marks=SLOW
         ),
-        pytest.param("kern", "sgcls", 20, id="sums within an image"),
+        pytest.param("kern", "sgcls", 20, id="sums within an image", marks=SLOW),
     ],
 )
 def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(

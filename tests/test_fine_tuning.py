@@ -32,6 +32,7 @@ def store_of(folder, objects=OBJECTS, predicates=PREDICATES, **splits):
 
 
 @pytest.mark.parametrize(("name", "task"), [("kern", "sgcls"), ("motifs", "sgcls")])
+@pytest.mark.slow
 def test_with_its_classes_in_another_order_a_model_starts_as_it_was(name, task, tmp_path):
     """KERN has a block of rows for each class, and Motifs' decoder a row before them."""
     scenes = random_records(8, 0)

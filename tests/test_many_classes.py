@@ -52,6 +52,7 @@ def test_a_sparse_table_starts_with_the_dense_ones_values(store, name, task, eff
     assert_trees_close(scores(len(statistics.related_pairs)), scores(None), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_gqas_vocabulary_trains_resumes_and_is_drawn_with_no_table_of_every_pair(tmp_path):
     objects = [*OBJECTS, *(f"o{n}" for n in range(1695))]
     predicates = ["above", "left of", "near", *(f"p{n}" for n in range(307))]

@@ -14,6 +14,7 @@ from sgg_jax.data.store.opening import open_store
 pytestmark = pytest.mark.usefixtures("only_one_device")
 
 
+@pytest.mark.slow
 def test_the_example_trains_predicts_and_runs_only_where_trusted(photos, tmp_path, monkeypatch):
     file = shutil.copy(ROOT / "examples/my_vision.py", tmp_path)
     detector = {"detector": f"{file}:CellDetector", "max_detections": 5}

@@ -171,6 +171,7 @@ sgg_jax.extract_store(photos, out=out, training_pairs=8, **{k: f"{photos}/{v}" f
 """  # noqa: E501
 
 
+@pytest.mark.slow
 def test_extraction_goes_on_after_a_kill(photos, sampled, tmp_path, monkeypatch):
     out, environment = tmp_path / "store.h5", {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "0"}
     killed = subprocess.run([sys.executable, "-c", KILLED, photos, out], env=environment)

@@ -47,6 +47,7 @@ def normalised(pixels, mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.22
 
 
 @BOTH
+@pytest.mark.slow
 def test_dinov2(real, photo, tmp_path):
     file = file_of("dinov2", real, tmp_path)
     [found] = load_network(str(file), None, "float32").look(photo, scene_of(photo)).maps.values()
@@ -127,6 +128,7 @@ def test_vgg16(photo):
     ],
     ids=lambda module: type(module).__name__,
 )
+@pytest.mark.slow
 def test_a_backbone_can_be_initialised_and_differentiated_like_any_flax_module(backbone):
     images = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype(np.float32)
     inputs = (images, np.full((2, 2), 32))[: 1 + isinstance(backbone, resnet.Fpn)]

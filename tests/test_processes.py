@@ -81,6 +81,7 @@ def test_two_processes_train_and_resume_as_one_does(sixteen, tmp_path):
     assert log.count("compilation cache hit") == log.count("Finished XLA compilation") > 0
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_process_makes_both_save_and_stop(sixteen, tmp_path):
     first, second = pair(sixteen, tmp_path, steps=99_999)
     next(line for line in second.stderr if "validation" in line)

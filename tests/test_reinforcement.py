@@ -62,6 +62,7 @@ def test_the_reward_is_the_evaluators_recall(store, batch, labels_given):
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_advantage_times_the_log_probability(store, batch):
     model, variables = new_model(tiny_config(store, name="vctree:small"))
     variables["params"]["classifier"]["kernel"] *= 100  # so that the tree decides the predicates

@@ -210,6 +210,7 @@ def test_freq_ranks_by_the_counted_probability_and_refuses_an_effect(store, scen
         sgg_jax.train(overridden(config, {"task": "sgcls"}), tmp_path / "sgcls")
 
 
+@pytest.mark.slow
 def test_freq_on_visual_genome_is_within_a_point_of_the_yardstick(real_data, tmp_path):
     train, test = (
         sgg_jax.extract_store(real_data / name, "layout", tmp_path / name)

@@ -199,6 +199,7 @@ def files_limited_to(size):
 
 
 @pytest.mark.filterwarnings("ignore")  # Orbax's and JAX's own threads fail too
+@pytest.mark.slow
 def test_a_full_disk_stops_training_and_keeps_its_checkpoints(
     run, store, tmp_path, one_cpu, monkeypatch, capsys
 ):
@@ -283,6 +284,7 @@ sys.exit(cli.run("convert", sys.argv[3:]))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_stopped_conversion_leaves_the_old_dataset_the_new_one_or_an_error(
     number, coco, dataset, tmp_path
 ):

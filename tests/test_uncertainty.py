@@ -101,6 +101,7 @@ def test_the_entropy_floor_scales_with_the_width(run, name, floor):
     assert [200 * width for width in widths] == [floor]
 
 
+@pytest.mark.slow
 def test_sampled_outputs_and_sampled_features_have_one_distribution(sampling, store, monkeypatch):
     model = Parts(replaced(sampling.config, {"pum.samples": 1000})).model(sampling.model.data)
     _, batch = first_batch(store, 2)

@@ -50,6 +50,7 @@ def store_with_detections(folder, objects=OBJECTS, predicates=PREDICATES, **spli
         ]
     ],
 )
+@pytest.mark.slow
 def test_lone_boxes_and_unseen_classes_are_finite_and_no_annotation_reaches_a_prediction(
     name, task, tmp_path
 ):
