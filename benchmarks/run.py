@@ -18,6 +18,7 @@ import extraction
 import finetuning
 import jax
 import models
+import predicting
 import scoring
 from commands import megabytes, run_command
 from measuring import Figures
@@ -36,6 +37,7 @@ WORKLOADS: dict[str, Callable[[int], Figures]] = {
     **{name: partial(models.model_figures, name) for name in models.WORKLOADS},
     **{f"extract/{name}": partial(extraction.figures, name) for name in extraction.WORKLOADS},
     **{name: partial(finetuning.figures, name) for name in finetuning.WORKLOADS},
+    "predict": predicting.figures,
     "store": models.store_figures,
     "metrics": scoring.metrics_figures,
     "file": scoring.file_figures,

@@ -37,6 +37,7 @@ def assert_read(run, boxes, names=None):
     ("file", "text"),
     [
         ("labels/classes.txt", "\ufeffDog\r\nno\r\ncat \r\n"),
+        ("classes.txt", "0: dog\n1 no\n2, cat"),
         ("data.yaml", "nc: 3\nnames: [dog, no, 'cat']"),
         ("data.yaml", "# comment\nnames:\n  2: cat\n  0: dog\n  1: 7\n"),
     ],

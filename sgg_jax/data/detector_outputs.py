@@ -1,7 +1,9 @@
 """Reads other detectors' own files, YOLO's text files and COCO's results, as entries of boxes."""
 
 import codecs
+import logging
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +18,7 @@ from sgg_jax.data.detections import Confidence
 from sgg_jax.data.scenes import ImageId
 from sgg_jax.errors import SggError, located
 
+_log = logging.getLogger(__name__)
 # COCO's 80 classes. YOLO numbers them from 0, and COCO from 1, with gaps.
 _COCO = (
     "person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat",
@@ -66,11 +69,11 @@ class _Result(msgspec.Struct):
 def _class_names(source: str | Path) -> dict[int, str]:
     """Returns the names in a file, by number. In a list or a text file, the first has number 0."""
     path = Path(source).expanduser()
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         return {one.id: one.name for one in read_json(path, _Annotations).categories}
     lines = [line for _, line in read_lines(path)]
-    if path.suffix not in (".yaml", ".yml"):
-        return dict(enumerate(map(str.strip, lines)))
+    if path.suffix.lower() not in (".yaml", ".yml"):  # a line may start with its own number
+        return {n: re.sub(rf"^{n}[:,]?\s+", "", line.strip()) for n, line in enumerate(lines)}
     try:  # this loader keeps all values as text, so that a class "no" is not read as false
         loaded = yaml.load("".join(lines), yaml.BaseLoader)
     except yaml.YAMLError as error:
@@ -80,7 +83,7 @@ def _class_names(source: str | Path) -> dict[int, str]:
 
 
 def _named(names: Mapping[int, str], number: int, source: object) -> str:
-    if number not in names:
+    if not names.get(number):
         raise SggError(f"{source} has no name for class {number}")
     return names[number]
 
@@ -99,6 +102,8 @@ class YoloFolder:
         self._source = names or next(filter(Path.exists, near), None)
         if self._source is None:
             raise SggError(f"{folder}: YOLO's files do not name their classes; {_HOW_TO_NAME}")
+        if names is None:
+            _log.info("taking the class names from %s", self._source)
         self._names = dict(enumerate(_COCO)) if names == "coco" else _class_names(self._source)
         self._files, self._photos = defaultdict(list), defaultdict(list)
         for file in sorted(folder.rglob("*.txt")):
@@ -158,7 +163,7 @@ def coco_entries(path: Path, names: str | Path | None, photos: Sequence[Path]) -
             name = _named(classes, one.category_id, names)
         rows[str(one.image_id)].append(([x, y, x + width, y + height], name, one.score))
 
-    is_annotations = Path(names).suffix == ".json"
+    is_annotations = Path(names).suffix.lower() == ".json"
     listed = read_json(Path(names).expanduser(), _Annotations).images if is_annotations else []
     entries = [
         {"image_id": one.id, "file": one.file_name, "width": one.width, "height": one.height}
