@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sgg_jax.runs.loading import load_run as load_run
     from sgg_jax.runs.run import Run as Run
     from sgg_jax.training.predictor import train_predictor as train_predictor
+    from sgg_jax.training.relabelling import relabel as relabel
     from sgg_jax.training.starting import train as train
 
 # Imported on first use, so that `--help` and scoring a file do not import JAX.
@@ -43,6 +44,7 @@ _MODULES = {
     "load_config": "config.loading",
     "load_run": "runs.loading",
     "predict_photos": "inference.photos",
+    "relabel": "training.relabelling",
     "store_features": "features.user_store",
     "train": "training.starting",
     "train_predictor": "training.predictor",

@@ -5,6 +5,7 @@ A part is any `flax.linen.Module`, so nothing here is required.
 
 from sgg_jax.config.schema import Effect, Fraction, Positive
 from sgg_jax.data.batch import Batch
+from sgg_jax.data.resampling import Visits
 from sgg_jax.data.scenes import FeatureMaps, Scene
 from sgg_jax.models.encoders.inputs import Position, class_probabilities
 from sgg_jax.models.geometry import box_geometry, pair_geometry
@@ -29,7 +30,8 @@ from sgg_jax.vision.resizing import PaddedSquare, ShorterSide, Stretched
 __all__ = [
     "Batch", "BatchNorm", "DataInfo", "Dense", "Effect", "Encoded", "FeatureMaps", "Fraction",
     "FrequencyTable", "LayerNorm", "Outputs", "PaddedSquare", "PairFeatures", "Part", "Position",
-    "Positive", "Scene", "ShorterSide", "Stretched", "box_geometry", "class_probabilities",
+    "Positive", "Scene", "ShorterSide", "Stretched", "Visits", "box_geometry",
+    "class_probabilities",
     "constant", "dropout", "embeddings", "image_means", "label_table", "matmul", "object_keys",
     "pair_geometry", "pair_keys", "predicted_labels", "roi_align", "same_image", "shared_key",
     "sum_pairs", "weight",

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,6 +59,18 @@ def written_whole(path: Path) -> Iterator[Path]:
             replace_durably(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder, which becomes `path` once the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as parent,
+        writing_to(path),
+    ):
+        yield (scratch := Path(parent, "new"))
+        scratch.replace(path)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -15,6 +15,7 @@ from sgg_jax.cli import (
     extract,
     import_checkpoint,
     predict,
+    relabel,
     train,
     train_predictor,
 )
@@ -29,6 +30,7 @@ _COMMANDS = {
     "predict": predict,
     "export": export,
     "compare": compare,
+    "relabel": relabel,
     "import-checkpoint": import_checkpoint,
     "train-predictor": train_predictor,
 }

@@ -25,6 +25,7 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add("--metrics", type=shared.words, metavar="R@50,mR@50", help="the tables' columns")
     add("--vrd", type=int, metavar="K", help="VRD protocol: K predicates per pair")
     add("--samples", type=int, default=10, metavar="M", help="for oracle recall; default: 10")
+    shared.add_relation_nms(add)
     shared.add_trust_code(add)
     parser.epilog = "Change every config with --config.KEY=VALUE, such as --config.data=STORE."
     flags, changes = shared.parse_with_config(parser, argv)

@@ -8,7 +8,12 @@ import sgg_jax
 
 def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     add = parser.add_argument
-    add("--format", required=True, type=str.lower, help="vg150, vg (raw JSON), vrd, gqa or coco")
+    add(
+        "--format",
+        required=True,
+        type=str.lower,
+        help="vg150, vg (raw JSON), vrd, gqa, gqa200, open-images, coco, csv or label-studio",
+    )
     add("--source", required=True, metavar="DIR", help="the folder with the unpacked downloads")
     add("--out", required=True, metavar="DATASET", help="the folder to write")
     add("--images", metavar="DIR", help="the photos, unless they are under --source")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, get_args
 import sgg_jax
 from sgg_jax._internal.outputs import write_json
 from sgg_jax._internal.result_files import check_outputs
-from sgg_jax.cli.flags import add_model_flags, seeds
-from sgg_jax.config.schema import Baseline, Subtract, Task
+from sgg_jax.cli.flags import add_model_flags, add_relation_nms, seeds
+from sgg_jax.config.schema import Baseline, ProtocolName, Subtract, Task
 
 if TYPE_CHECKING:
     from sgg_jax.evaluation.metrics import Evaluation
@@ -24,6 +24,14 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     source.add_argument("--predictions", metavar="FILE", help="one predicted graph per line")
     parser.add_argument("--zero-shot", metavar="FILE", help="a JSON list of zero-shot triples")
     parser.add_argument("--vrd", type=int, metavar="K", help="VRD protocol: K predicates per pair")
+    parser.add_argument(
+        "--protocol",
+        choices=get_args(ProtocolName),
+        default="visual-genome",
+        type=str.lower,
+        help="open-images adds its metrics",
+    )
+    add_relation_nms(parser.add_argument)
     parser.add_argument("--per-predicate", action="store_true", help="print recall per predicate")
     parser.add_argument("--json", metavar="OUT", type=Path, help="also write the results as JSON")
     add = parser.add_argument_group("with --workdir").add_argument
@@ -68,7 +76,15 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     if is_run:
         _report(*_score_run(flags), flags)
     else:
-        options = "predictions", "annotations", "task", "vocabulary", "zero_shot", "vrd"
+        options: tuple[str, ...] = (
+            "predictions",
+            "annotations",
+            "task",
+            "vocabulary",
+            "zero_shot",
+            "vrd",
+        )
+        options += "protocol", "relation_nms"
         evaluation = sgg_jax.evaluate_predictions(**{key: getattr(flags, key) for key in options})
         _report(evaluation, {"task": flags.task}, flags)
 
@@ -84,6 +100,8 @@ def _score_run(flags: Namespace) -> tuple[Evaluation, dict[str, object]]:
         data=flags.data,
         photos=flags.photos,
         vrd=flags.vrd,
+        protocol=flags.protocol,
+        relation_nms=flags.relation_nms,
         effect=effect,
         zero_shot=flags.zero_shot,
         batch_size=flags.batch_size,
@@ -109,6 +127,8 @@ def _report(evaluation: Evaluation, about: dict[str, object], flags: Namespace) 
     from sgg_jax.report.tables import curve_table, metrics_table, oracle_table, predicates_table
 
     about |= {"predicates_per_pair": flags.vrd} if flags.vrd else {}
+    about |= {"protocol": flags.protocol} if flags.protocol != "visual-genome" else {}
+    about |= {"relation_nms": True} if flags.relation_nms else {}
     if flags.json:  # first, since printing fails if a pipe has been closed
         write_json(flags.json, about | {k: v for k, v in vars(evaluation).items() if v is not None})
     print(", ".join(f"{key} {value}" for key, value in about.items()), end="")

@@ -25,6 +25,10 @@ def add_trust_code(add: Callable[..., Action]) -> Action:
     return add("--trust-code", action="store_true", help="allow the code in someone else's run")
 
 
+def add_relation_nms(add: Callable[..., Action]) -> None:
+    add("--relation-nms", action="store_true", help="give near copies of a pair other predicates")
+
+
 def add_graph_flags(add: Callable[..., Action]) -> None:
     add("--objects", metavar="cup,kettle", help="look for just these names")
     add("--min-score", type=float, metavar="S", help="the lowest score of a relation, from 0 to 1")

@@ -45,6 +45,7 @@ def compare(
     adjust: bool = False,
     metrics: Sequence[str] | None = None,
     vrd: int | None = None,
+    relation_nms: bool = False,
     samples: int = 10,
     trust_code: bool = False,
 ) -> Comparison:
@@ -57,9 +58,9 @@ def compare(
     folder = Path(out).expanduser()
     chosen = None if seeds is None else checked_seeds(seeds)
     with located("the samples"):
-        test = Test(data, split, vrd, len(checked_seeds(range(samples))))
+        test = Test(data, split, vrd, len(checked_seeds(range(samples))), relation_nms)
     entries = plan_entries(models, folder / "runs", chosen, changes or {}, trust_code)
-    protocol = Protocol(entries[0].settings.task, vrd)
+    protocol = Protocol(entries[0].settings.task, vrd, relation_nms=relation_nms)
     shown = _checked_metrics(metrics, protocol)
     effects_of = [_effects(entry, effects) for entry in entries]
     scenes = _shared_split(entries, test, adjust)
@@ -214,6 +215,7 @@ def _row(
     counts: np.ndarray,
 ) -> Row:
     words = [entry.name, *[effect.upper()] * (effect != "none"), *["adjusted"] * is_adjusted]
+    words += ["relation NMS"] * protocol.relation_nms
     name, (strengths, evaluations) = ", ".join(words), map(list, zip(*found, strict=True))
     thirds = np.argsort(np.argsort(-counts, kind="stable")) * len(THIRDS) // len(counts)
     seed = zlib.crc32(f"row {name}".encode())

@@ -17,7 +17,9 @@ class Published(NamedTuple):
 
 _TANG, _TDE = "Scene-Graph-Benchmark.pytorch", "Tang et al., 2020"
 _BELAID, _YANG = "Belaid, 2020, from its logs", "Yang et al., 2021, on VGG16"
+_PENET = "VL-Group/PENET"  # which applies relation NMS in PredCls and SGCls
 _COLUMNS = {
+    _PENET: ("R@100", "mR@100", "F@100"),
     _TANG: ("R@50", "R@100", "mR@50", "mR@100"),
     _TDE: ("R@50", "R@100", "mR@50", "mR@100"),
     _BELAID: ("R@50", "R@100", "mR@50", "mR@100", "ngR@100", "A@100"),
@@ -27,6 +29,7 @@ _COLUMNS = {
 }
 # By source and model: the columns above in PredCls, SGCls and SGDet.
 _VG150: dict[str, dict[str, Sequence[Sequence[float]]]] = {
+    _PENET: {"penet": [(67.3, 33.5, 44.7), (40.2, 19.3, 26.1), (34.8, 14.3, 20.3)]},
     _TANG: {
         "imp": [(61.05, 63.06, 10.97, 11.77), (37.48, 38.5, 6.18, 6.53), (25.94, 31.15, 4.17, 5.3)],
         "motifs": [
@@ -97,10 +100,15 @@ def published_beside(
         return []
     task = get_args(Task).index(protocol.task)
     return [
-        Published(name, source, dict(zip(_COLUMNS[source], table[name][task], strict=True)))
+        Published(
+            name + ", relation NMS" * protocol.relation_nms,
+            source,
+            dict(zip(_COLUMNS[source], table[name][task], strict=True)),
+        )
         for name in dict.fromkeys(_described(*model) for model in models)
         for source, table in _VG150.items()
         if task < len(table.get(name, ()))
+        and protocol.relation_nms == (source == _PENET and protocol.task != "sgdet")
     ]
 
 

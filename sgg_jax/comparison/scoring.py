@@ -26,6 +26,7 @@ class Test(NamedTuple):
     split: str
     vrd: int | None
     samples: int  # predictions an image, for oracle recall
+    relation_nms: bool
 
 
 def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
@@ -40,6 +41,7 @@ def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
         data=test.data,
         effect=effect,
         vrd=test.vrd,
+        relation_nms=test.relation_nms,
         seeds=range(test.samples),
         curve=not run.adjustment and bool(run.statistics.predicate_counts.any()),
         matches=True,

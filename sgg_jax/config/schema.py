@@ -16,6 +16,7 @@ Task = Literal["predcls", "sgcls", "sgdet"]
 EffectKind = Literal["none", "tde", "nie", "te"]
 Baseline = Literal["average", "zeros"]
 Subtract = Literal["logits", "probabilities"]
+ProtocolName = Literal["visual-genome", "open-images"]
 Precision = Literal["bfloat16", "float32"]
 
 Positive = Annotated[int, Meta(ge=1)]

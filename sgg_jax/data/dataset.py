@@ -2,7 +2,7 @@
 
 import logging
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,7 +31,7 @@ Side = Annotated[float, msgspec.Meta(ge=1, le=1e9)]
 BoxIndex = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 
 
-def check_limit(items: Sequence[Any], limit: int, kind: str) -> None:
+def check_limit(items: Sized, limit: int, kind: str) -> None:
     if len(items) > limit:
         raise SggError(f"{len(items):,} {kind}; the limit is {limit:,} an image")
 

@@ -1,6 +1,7 @@
 """Recall at every strength of logit adjustment, from one forward pass."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
@@ -28,7 +29,8 @@ class Curve:
         graph_of: Callable[[Prediction], Graph],
     ) -> None:
         self._weights = [weights_at(strength) for strength in STRENGTHS]
-        self._totals = [Totals(predicates, protocol, None) for _ in STRENGTHS]
+        plain = replace(protocol, name="visual-genome")
+        self._totals = [Totals(predicates, plain, None) for _ in STRENGTHS]
         self._protocol, self._graph_of = protocol, graph_of
         self._waiting: list[tuple[Scene, Prediction]] = []
         self._pairs = 0
@@ -46,7 +48,7 @@ class Curve:
             graphs = [
                 self._graph_of(prediction.adjusted(weights)) for _, prediction in self._waiting
             ]
-            totals.add(graphs, match(scenes, graphs, max(KS), self._protocol))
+            totals.add(scenes, graphs, match(scenes, graphs, max(KS), self._protocol))
         self._waiting, self._pairs = [], 0
 
     def points(self, summed: Callable[[np.ndarray], np.ndarray] | None = None) -> list[Point]:

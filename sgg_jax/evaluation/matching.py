@@ -8,7 +8,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sgg_jax.config.schema import Task
+from sgg_jax.config.schema import ProtocolName, Task
 from sgg_jax.data.scenes import Scene, offsets
 from sgg_jax.data.statistics import class_triples, triple_codes
 from sgg_jax.errors import SggError
@@ -26,12 +26,16 @@ Rank = Int[np.ndarray, " relations"]
 class Protocol:
     task: Task
     vrd: int | None = None  # for VRD's metrics, how many predicates of each pair are ranked
+    name: ProtocolName = "visual-genome"
+    relation_nms: bool = False
 
     def __post_init__(self) -> None:
         if self.task not in get_args(Task):
             raise SggError(f"unknown task {self.task!r}; choose from {', '.join(get_args(Task))}")
         if self.vrd is not None and self.vrd < 1:
             raise SggError("--vrd, the number of predicates per pair, must be at least 1")
+        if self.name not in (names := get_args(ProtocolName)):
+            raise SggError(f"unknown protocol {self.name!r}; choose from {', '.join(names)}")
 
     @property
     def per_pair(self) -> int:
@@ -61,7 +65,7 @@ class _Triples(NamedTuple):
     labels: Int[np.ndarray, " objects"]
 
     @classmethod
-    def join(cls, images: Sequence[Scene | Graph], rows: Sequence[np.ndarray]) -> "_Triples":
+    def join(cls, images: Sequence[Scene | Graph], rows: Sequence[np.ndarray]) -> _Triples:
         starts = offsets([len(image.boxes) for image in images])
         image = np.repeat(np.arange(len(images)), [len(part) for part in rows])
         joined = np.concatenate(rows).astype(np.int64)
@@ -72,7 +76,7 @@ class _Triples(NamedTuple):
     def ends(self, index: np.ndarray) -> Float[np.ndarray, "triples 2 4"]:
         return self.boxes[self.rows[index, ::2]]
 
-    def take(self, index: np.ndarray) -> "_Triples":
+    def take(self, index: np.ndarray) -> _Triples:
         return self._replace(image=self.image[index], rows=self.rows.take(index, axis=0))
 
 

@@ -13,6 +13,7 @@ from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.matches import Matches
 from sgg_jax.evaluation.matching import Protocol, Rank, Ranks, match
 from sgg_jax.evaluation.objects import ObjectTotals
+from sgg_jax.evaluation.open_images import OpenImagesTotals
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
 KS = (20, 50, 100)
@@ -58,7 +59,7 @@ def evaluate_graphs(
     """
     totals, objects = Totals(predicates, protocol, zero_shot), ObjectTotals(protocol.task)
     for scenes, graphs in batches(predicted, lambda graph: graph, objects):
-        totals.add(graphs, match(scenes, graphs, max(KS), protocol))
+        totals.add(scenes, graphs, match(scenes, graphs, max(KS), protocol))
     if summed:
         totals.combine(summed)
         return totals.evaluation()
@@ -161,13 +162,17 @@ class Totals:
             for name in metric_names(protocol)
         }
         self._without_triples = 0
+        self._open_images = OpenImagesTotals() if protocol.name == "open-images" else None
 
     def unseen(self, found: Ranks) -> Bool[np.ndarray, " relations"]:
         if self._zero_shot is None:
             return np.zeros(len(found.image), bool)
         return self._zero_shot.holds(found.classes)
 
-    def add(self, graphs: Sequence[Graph], found: Ranks) -> None:
+    def add(self, scenes: Sequence[Scene], graphs: Sequence[Graph], found: Ranks) -> None:
+        if self._open_images:
+            for scene, graph in zip(scenes, graphs, strict=True):
+                self._open_images.add(scene, graph)
         self._without_triples += sum(len(graph.triples) == 0 for graph in graphs)
         for name, terms in recall_terms(found, self._protocol, self.unseen(found)).items():
             self._means[name].add(terms)
@@ -188,6 +193,7 @@ class Totals:
         }
         values["F"] = harmonic_mean(values["R"], values["mR"])
         metrics = {key: v for name, row in values.items() for key, v in _by_k(name, row).items()}
+        metrics |= self._open_images.result() if self._open_images else {}
         rows = zip(
             self._means["mR_pooled"].counts.tolist(), self._means["mR"].percent(), strict=True
         )

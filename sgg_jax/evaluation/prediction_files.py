@@ -8,7 +8,7 @@ import numpy as np
 
 from sgg_jax._internal.files import read_arrays
 from sgg_jax._internal.run_files import SCENES_FILE, SHIPPED
-from sgg_jax.config.schema import Task
+from sgg_jax.config.schema import ProtocolName, Task
 from sgg_jax.data.dataset import names_found, read_scenes
 from sgg_jax.data.frames import Predicted, Sample, check_given, check_predicted_frame
 from sgg_jax.data.overlap import check_unseen
@@ -18,6 +18,9 @@ from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.graphs import Graph, read_graphs
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
+from sgg_jax.evaluation.protocols import graph_to_score
+from sgg_jax.evaluation.relation_nms import graph_after_nms
+from sgg_jax.evaluation.rivals import reader_for
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
 _log = logging.getLogger(__name__)
@@ -30,18 +33,25 @@ def evaluate_predictions(
     vocabulary: str | Path | None = None,
     zero_shot: str | Path | None = None,
     vrd: int | None = None,
+    *,
+    protocol: ProtocolName = "visual-genome",
+    relation_nms: bool = False,
 ) -> Evaluation:
     """Scores a predictions file against annotations, and returns the metrics in percent.
 
     Args:
-        predictions: A JSON lines file with one predicted graph per line.
+        predictions: A JSON lines file with one predicted graph per line, or the reference's
+            eval_results.pytorch or custom_prediction.json.
         annotations: A JSON lines file with one true scene per line.
         task: "predcls", "sgcls" or "sgdet".
         vocabulary: A file of class names. The default is the `vocabulary.json` beside the
             annotations, or else the names that occur in them.
         zero_shot: A JSON list of ["subject", "predicate", "object"]. zR needs it.
         vrd: Adds VRD's metrics, with this many predicates per pair.
+        protocol: "open-images" adds that benchmark's metrics.
+        relation_nms: Whether to apply relation NMS first.
     """
+    rules = Protocol(task, vrd, protocol, relation_nms)
     annotations = Path(annotations)
     if vocabulary is None and annotations.with_name(FILE_NAME).exists():
         vocabulary = annotations.with_name(FILE_NAME)
@@ -52,14 +62,18 @@ def evaluate_predictions(
     objects = ClassIndex("object class", classes.objects, grow=vocabulary is None)
     predicates = ClassIndex("predicate", classes.predicates, grow=vocabulary is None)
     unseen = None if zero_shot is None else ZeroShot.read(Path(zero_shot), objects, predicates)
-    joined = _joined(
-        read_scenes(annotations, classes),
-        read_graphs(Path(predictions), objects, predicates),
-        annotations,
-    )
+    path, scenes = Path(predictions), read_scenes(annotations, classes)
+    graphs: Iterator[tuple[str, Graph]]
+    if read_rival := reader_for(path):
+        found = read_rival(path, every := list(scenes), objects, predicates)
+        scenes, graphs = iter(every), ((at, graph_to_score(one, rules)) for at, one in found)
+    else:
+        graphs = read_graphs(path, objects, predicates)
+        graphs = ((at, graph_after_nms(one)) for at, one in graphs) if relation_nms else graphs
+    joined = _joined(scenes, graphs, annotations)
     known = {*objects, *predicates}
-    checked = _in_checked_frame(_held_out(joined, classes, annotations), task, Path(predictions))
-    evaluation = evaluate_graphs(checked, classes.predicates, Protocol(task, vrd), unseen)
+    checked = _in_checked_frame(_held_out(joined, classes, annotations), task, path)
+    evaluation = evaluate_graphs(checked, classes.predicates, rules, unseen)
     if added := [name for name in (*objects, *predicates) if name not in known]:
         _log.warning("%s lacks %d predicted names, such as %r", annotations, len(added), added[0])
     return evaluation

@@ -75,7 +75,7 @@ def evaluate_samples(
         by_seed = list(zip(*(one.graphs for one in samples), strict=True))
         found, distinct = [matched(scenes, graphs) for graphs in by_seed], len(by_seed)
         for total, graphs, ranks in zip(totals, by_seed, found, strict=False):
-            total.add(graphs, ranks)
+            total.add(scenes, graphs, ranks)
         oracle.add(found)
         if matches:
             kept.append(Matches.of_batch(scenes, by_seed[0], found, totals[0].unseen(found[0])))

@@ -19,7 +19,8 @@ from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.inference import Predictor
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import KS, Evaluation, evaluate_graphs
-from sgg_jax.evaluation.predictions import Prediction, for_each_seed, softmax_draws, to_graph
+from sgg_jax.evaluation.predictions import Prediction, for_each_seed, softmax_draws
+from sgg_jax.evaluation.protocols import graph_to_score
 from sgg_jax.evaluation.saving import PredictionFiles
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
 from sgg_jax.evaluation.zero_shot import ZeroShot
@@ -30,7 +31,7 @@ from sgg_jax.models.interface import Variables
 class Request:
     """What an evaluation should measure and write, beyond the plain metrics."""
 
-    vrd: int | None = None
+    protocol: Protocol | None = None  # the usual one for the task, unless given
     zero_shot: ZeroShot | None = None
     seeds: Sequence[int] | None = None  # None means seed 0, and no oracle recall
     adjustment: float = 0.0
@@ -62,13 +63,13 @@ class Evaluator:
         If given, `examples` are read instead of the split's own features.
         """
         request = request or Request()
-        seeds, protocol = request.seeds or [0], Protocol(self.task, request.vrd)
+        seeds, protocol = request.seeds or [0], request.protocol or Protocol(self.task)
         classes = split.vocabulary.extended(self.vocabulary.objects, self.vocabulary.predicates)
         renumbered, predicates = self._renumbering(classes), split.vocabulary.predicates
         summed = self.among.summed if self.among else None
 
         def graph_of(prediction: Prediction, depth: int = max(KS)) -> Graph:
-            return renumbered(to_graph(prediction, depth, protocol.per_pair))
+            return renumbered(graph_to_score(prediction, protocol, depth))
 
         weights_at = partial(self.predictor.adjustment_weights, self.training_counts)
         weights, best_only = weights_at(request.adjustment), partial(graph_of, depth=0)

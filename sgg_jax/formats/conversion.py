@@ -29,7 +29,16 @@ from sgg_jax.data.dataset import (
 from sgg_jax.data.scenes import Scene
 from sgg_jax.data.vocabulary import FILE_NAME
 from sgg_jax.errors import SggError, located
-from sgg_jax.formats import coco, gqa, vg150, visual_genome, vrd
+from sgg_jax.formats import (
+    benchmarks,
+    coco,
+    gqa,
+    label_studio,
+    spreadsheet,
+    vg150,
+    visual_genome,
+    vrd,
+)
 from sgg_jax.formats.source import Annotations, Source
 
 _log = logging.getLogger(__name__)
@@ -39,6 +48,10 @@ READERS: dict[str, Callable[..., Annotations]] = {
     "vrd": vrd.read,
     "gqa": gqa.read,
     "coco": coco.read,
+    "open-images": benchmarks.read_open_images,
+    "gqa200": benchmarks.read_gqa200,
+    "csv": spreadsheet.read,
+    "label-studio": label_studio.read,
 }
 _DATASET_FILES = [FILE_NAME, *(f"{s}.jsonl{end}" for s in SPLITS for end in ("", ".gz"))]
 
@@ -64,8 +77,9 @@ def convert(
     """Converts a public dataset into a dataset folder, and returns the size of each split.
 
     Args:
-        format: `vg150`, `vg`, `vrd`, `gqa` or `coco`.
-        source: The folder with the unpacked downloads.
+        format: `vg150`, `vg`, `vrd`, `gqa`, `coco`, `open-images`, `gqa200`, `csv` or
+            `label-studio`.
+        source: The folder with the unpacked downloads. For the last two, it may be the file.
         out: The dataset folder to write. It points to the photos, which are not copied.
         images: The folder with the photos, if they are not under `source`.
         objects: For `vg` and `gqa`, how many of the most frequent classes to keep. 0 keeps all.
@@ -132,7 +146,7 @@ def checked_scenes(
     """Checks each scene, and yields its split, its record and its arrays.
 
     The first `val_images` training scenes that have a relation become the validation split. If the
-    source has its own validation split, that becomes the test split.
+    source has a validation split and no test split, that becomes the test split.
     """
     wanted = annotations.val_images if val_images is None else val_images
     left, testing, seen = wanted, set(), set()
@@ -149,10 +163,10 @@ def checked_scenes(
         with located(place):
             record = parse_record(msgspec.structs.asdict(given), SceneRecord)
             scene = record.scene(annotations.vocabulary)
-        if wanted and split != "train":
+        if wanted and split != "train" and not annotations.has_test:
             testing.add(split)
             split = "test"
-        elif left and record.relations:
+        elif left and split == "train" and record.relations:
             left, split = left - 1, "val"
         if len(testing) > 1:
             raise SggError(f"--val-images would be ignored: {source} has a validation split")

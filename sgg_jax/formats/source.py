@@ -17,12 +17,16 @@ class Annotations(NamedTuple):
     vocabulary: Vocabulary
     scenes: Iterable[tuple[str, SceneRecord]]  # each with its split; `file` is an absolute path
     val_images: int = 0  # the default number of training scenes to use for validation
+    has_test: bool = False  # if so, held-out scenes join any validation split of its own
 
 
 class Source:
     """Finds a download's files by name, in any of its subfolders."""
 
     def __init__(self, *folders: Path) -> None:
+        """The first may be a file instead, whose own folder is then searched for the rest."""
+        self.file = folders[0] if folders[0].is_file() else None
+        folders = (folders[0].parent, *folders[1:]) if self.file else folders
         self._folder = folders[0]
         self._paths: dict[str, list[str]] = defaultdict(list)
         for folder in folders:
@@ -33,7 +37,7 @@ class Source:
         self.has_photos = any(name.lower().endswith(SUFFIXES) for name in self._paths)
 
     def every(self, suffix: str) -> list[Path]:
-        names = (name for name in self._paths if name.endswith(suffix) and name[0] != ".")
+        names = (name for name in self._paths if name.lower().endswith(suffix) and name[0] != ".")
         return sorted(Path(path) for name in names for path in self._paths[name])
 
     def find(self, name: str, near: Path | None = None) -> Path | None:
@@ -67,3 +71,17 @@ def one_file(paths: Sequence[str | Path], meant: str) -> Path:
 def true_size(photo: str | None, listed: tuple[float, float]) -> tuple[float, float]:
     """Returns the photo's size, or `listed` if there is no photo. Some listed sizes are wrong."""
     return displayed_size(Path(photo)) if photo else listed
+
+
+def class_name(names: Sequence[str], index: int) -> str:
+    if not 0 <= index < len(names):
+        raise SggError(f"uses class {index}, but {len(names)} are listed")
+    return names[index]
+
+
+def with_found_names(scenes: Sequence[tuple[str, SceneRecord]]) -> Annotations:
+    """Returns the annotations of a format that does not list its classes."""
+    objects = (label for _, record in scenes for label in record.labels)
+    predicates = (row[1] for _, record in scenes for row in record.relations)
+    has_test = any(split == "test" for split, _ in scenes)
+    return Annotations(Vocabulary((), ()).extended(objects, predicates), scenes, 0, has_test)

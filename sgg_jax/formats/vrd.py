@@ -1,6 +1,6 @@
 """Reads Stanford's Visual Relationship Detection dataset (Lu et al., 2016)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -9,7 +9,7 @@ from sgg_jax._internal.files import read_json
 from sgg_jax.data.dataset import SceneRecord, Side
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
-from sgg_jax.formats.source import Annotations, Source, true_size
+from sgg_jax.formats.source import Annotations, Source, class_name, true_size
 
 
 class _Object(msgspec.Struct, frozen=True):
@@ -51,9 +51,13 @@ def read(source: Source) -> Annotations:
                     ends = dict.fromkeys(end for row in rows for end in (row.subject, row.object))
                     box_of = {end: box for box, end in enumerate(ends)}
                     boxes = [(x1, y1, x2, y2) for y1, y2, x1, x2 in (end.bbox for end in ends)]
-                    labels = [_name(objects, end.category) for end in ends]
+                    labels = [class_name(objects, end.category) for end in ends]
                     relations = [
-                        (box_of[row.subject], _name(predicates, row.predicate), box_of[row.object])
+                        (
+                            box_of[row.subject],
+                            class_name(predicates, row.predicate),
+                            box_of[row.object],
+                        )
                         for row in rows
                     ]
                 yield split, SceneRecord(stem, boxes, labels, *size, relations, photo)
@@ -65,9 +69,3 @@ def _listed_sizes(source: Source, split: str) -> dict[str, tuple[float, float]]:
     path = source.find(f"{split}_image_metadata.json")
     listed = read_json(path, dict[str, _Size]) if path else {}
     return {Path(name).stem: (size.width, size.height) for name, size in listed.items()}
-
-
-def _name(names: Sequence[str], index: int) -> str:
-    if not 0 <= index < len(names):
-        raise SggError(f"uses class {index}, but {len(names)} are listed")
-    return names[index]

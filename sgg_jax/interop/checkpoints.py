@@ -7,8 +7,9 @@ by running the file's code. Here nothing that a file names is imported or called
 import math
 import pickle
 import zipfile
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -36,6 +37,7 @@ class _Call:
     """Stands for a call that the file asks for. It has the function's name, and the arguments."""
 
     arguments: tuple[Any, ...]
+    state: Any = None  # an object's attributes
 
     def __new__(cls, *arguments: Any, **_: Any) -> _Call:
         call = super().__new__(cls)
@@ -45,7 +47,10 @@ class _Call:
     def _ignore(self, *_: Any) -> None:
         pass
 
-    __setstate__ = __setitem__ = append = extend = _ignore
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    __setitem__ = append = extend = _ignore
 
 
 class _Unpickler(pickle.Unpickler):
@@ -68,15 +73,25 @@ class _Unpickler(pickle.Unpickler):
 
 def read_checkpoint(path: Path) -> dict[str, np.ndarray]:
     """Returns a checkpoint's model in float32. Its optimiser and other entries are skipped."""
+    with opened(path) as (saved, array):
+        state = isinstance(saved, dict) and saved.get("model", saved.get("state_dict", saved))
+        if not isinstance(state, dict):
+            raise SggError("holds no dictionary of weights")
+        return {k.removeprefix("module."): array(k, x) for k, x in state.items()}
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Any, Callable[[str, Any], np.ndarray]]]:
+    """Yields what was saved, and a function from a name and a tensor in it to a float32 array.
+
+    An object of any other class than a dictionary has only its `state`.
+    """
     if not path.is_file():
         raise SggError(f"{path}: no such file")
     with located(path), path.open("rb") as file:
         try:
             saved, read = (_zipped if file.peek(2)[:2] == b"PK" else _unzipped)(file)
-            state = isinstance(saved, dict) and saved.get("model", saved.get("state_dict", saved))
-            if not isinstance(state, dict):
-                raise SggError("holds no dictionary of weights")
-            return {k.removeprefix("module."): _array(k, x, read) for k, x in state.items()}
+            yield saved, partial(_array, read=read)
         except SggError:
             raise
         except Exception as error:  # a damaged file can fail in any part of the reader
@@ -90,7 +105,7 @@ def _zipped(file: IO[bytes]) -> tuple[Any, ReadStorage]:
         raise SggError("is a compressed archive, and not a PyTorch checkpoint; unpack it first")
     folder = archive.namelist()[0].partition("/")[0]
     saved = _Unpickler(archive.open(f"{folder}/data.pkl")).load()
-    return saved, cache(lambda key: archive.read(f"{folder}/data/{key}"))
+    return saved, lru_cache(8)(lambda key: archive.read(f"{folder}/data/{key}"))
 
 
 def _unzipped(file: IO[bytes]) -> tuple[Any, ReadStorage]:

@@ -45,8 +45,12 @@ BUILT_IN = {
     },
     "classifier": {"linear": "models.layers:Linear", "prototypes": "methods.penet:Prototypes"},
     "fusion": {name: f"fusion:{function.__name__}" for name, function in FUSIONS.items()},
-    "loss": {"cross_entropy": "losses.cross_entropy:cross_entropy"},
-    "sampler": {"every_scene": "data.pairs:every_scene"},
+    "loss": {
+        "cross_entropy": "losses.cross_entropy:cross_entropy",
+        "focal": "losses.reweighted:focal",
+        "class_balanced": "losses.reweighted:class_balanced",
+    },
+    "sampler": {"every_scene": "data.pairs:every_scene", "bilevel": "data.resampling:bilevel"},
 }
 _MODULES = "encoder", "head", "classifier", "roi_head"
 _FUSION_KEYS = {"factor": "merge_factor", "blocks": "merge_blocks"}  # for those keyword arguments

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from tabulate import tabulate
 
 from sgg_jax.evaluation.metrics import KS, Evaluation
+from sgg_jax.evaluation.open_images import KEYS
 
 
 def aligned(rows: Sequence[Sequence[str]], style: str = "plain", header: Sequence[str] = ()) -> str:
@@ -20,10 +21,11 @@ def metrics_table(evaluation: Evaluation) -> str:
         spread = f" ± {std[key]:.2f}" if std else ""
         return f"{evaluation.metrics[key]:.2f}{spread}"
 
-    names = dict.fromkeys(key.partition("@")[0] for key in evaluation.metrics)
+    names = dict.fromkeys(key.partition("@")[0] for key in evaluation.metrics if key not in KEYS)
     rows = [[name, *(cell(f"{name}@{k}") for k in KS)] for name in names]
     objects = (f"\nobjects: {key} {value:.2f}" for key, value in (evaluation.objects or {}).items())
-    return aligned([["metric", *(f"@{k}" for k in KS)], *rows]) + "".join(objects)
+    others = (f"\n{key} {cell(key)}" for key in KEYS if key in evaluation.metrics)
+    return aligned([["metric", *(f"@{k}" for k in KS)], *rows]) + "".join([*objects, *others])
 
 
 def oracle_table(evaluation: Evaluation) -> str:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from sgg_jax._internal.devices import Devices
 from sgg_jax._internal.result_files import check_outputs
-from sgg_jax.config.schema import AdjustmentSettings, Effect, Settings, checked
+from sgg_jax.config.schema import AdjustmentSettings, Effect, ProtocolName, Settings, checked
 from sgg_jax.data.batch import Batch
 from sgg_jax.data.scenes import Example, FeatureSpec, Scene
 from sgg_jax.data.statistics import Statistics
@@ -23,6 +23,7 @@ from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, explaining_memory, located
 from sgg_jax.evaluation.curve import best_point
 from sgg_jax.evaluation.inference import ROOMS, Predictor
+from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation
 from sgg_jax.evaluation.predictions import Prediction, for_each_seed, uncertainty_record
 from sgg_jax.evaluation.saving import saving_predictions
@@ -263,6 +264,8 @@ class Run:
         photos: str | Path | None = None,
         effect: str | Effect | None = None,
         vrd: int | None = None,
+        protocol: ProtocolName = "visual-genome",
+        relation_nms: bool = False,
         zero_shot: str | Path | None = None,
         batch_size: int | None = None,
         seeds: Iterable[int] | None = None,
@@ -283,6 +286,7 @@ class Run:
                 f"{self.path}: is unfinished, at step {self.stopped_at:,}. Run its training "
                 "command to resume it, or pass --unfinished to score it as it is"
             )
+        rules = Protocol(self.config.task, vrd, protocol, relation_nms)
         counts = self._training_counts(needed=curve)
         self.predictor(effect)  # raises on an invalid effect
         chosen = None if seeds is None else checked_seeds(seeds)
@@ -305,7 +309,9 @@ class Run:
                 located(f"{store.name}, {split} split"),
                 explaining_memory("Lower --batch-size, or give fewer --seeds"),
             ):
-                request = Request(vrd, unseen, chosen, strength, curve, matches, batch_size, files)
+                request = Request(
+                    rules, unseen, chosen, strength, curve, matches, batch_size, files
+                )
                 return evaluator.evaluate(run.variables, scenes, request, examples)
 
     def _predictions(

@@ -21,6 +21,7 @@ from sgg_jax.data.pairs import (
     sample_pairs,
 )
 from sgg_jax.data.prefetch import prefetched
+from sgg_jax.data.resampling import Visits
 from sgg_jax.data.scenes import (
     Example,
     Features,
@@ -36,8 +37,8 @@ from sgg_jax.features.stored_photos import SplitWithMaps
 from sgg_jax.training.sides import NO_FLIP, FlipTargets
 
 _GROUP_SIZE = 8  # the paper's images a device
-Sampler = Callable[[Sequence[Scene], np.random.Generator], Sequence[int]]
-_Step = tuple[int, np.ndarray, np.ndarray, Shape]  # with the epoch's scenes, and the slots
+Sampler = Callable[[Sequence[Scene], np.random.Generator], Sequence[int] | Visits]
+_Step = tuple[int, Visits, np.ndarray, Shape]  # with the epoch's scenes, and the slots
 _Drawn = tuple[int, Scene, Pairs, np.ndarray | None]
 
 
@@ -77,7 +78,7 @@ class TrainingBatches:
             self._max_pairs[self._indices] = np.minimum(matched, stored).clip(
                 max=self._max_pairs[0]
             )
-        self._first = self._epoch(0)
+        self._first = self._epoch(0).scenes
         self.plan = self._planned(self._first)
 
     def _truth(self, index: int) -> Scene:
@@ -89,18 +90,25 @@ class TrainingBatches:
             scene, relations=scene.relations[overlapping(scene, scene.relations[:, ::2])]
         )
 
-    def _epoch(self, number: int) -> np.ndarray:
+    def _epoch(self, number: int) -> Visits:
         """Returns the split's scenes that an epoch visits, in order of their index."""
         random = np.random.default_rng([self._settings.seed, 2, number])
         with naming_users_lines():
-            drawn, count = np.asarray(self._sampler(self._scenes, random)), len(self._scenes)
+            found = self._sampler(self._scenes, random)
+        drawn, left_out = found if isinstance(found, Visits) else (found, ())
+        drawn, count = np.asarray(drawn), len(self._scenes)
         is_list = drawn.ndim == 1 and drawn.size and drawn.dtype.kind in "iu"
         if not (is_list and drawn.min() >= 0 and drawn.max() < count):
             raise SggError(
                 f"the sampler must return one or more indices of scenes, from 0 to {count - 1}, "
                 f"but gave {np.array2string(drawn, threshold=6)}"
             )
-        return self._indices[np.sort(drawn)]
+        needed = [(len(self._scenes[index].relations),) for index in drawn] if len(left_out) else []
+        if list(map(np.shape, left_out)) != needed:
+            raise SggError("the sampler's `left_out` must have a flag for each visit's relations")
+        order = np.argsort(drawn, stable=True)
+        masks = [np.asarray(left_out[visit], bool) for visit in order] if needed else []
+        return Visits(self._indices[drawn[order]], masks)
 
     def _planned(self, scenes: np.ndarray, shapes: Sequence[Shape] = ()) -> Plan:
         groups, remainder = divmod(self._settings.batch_size, _GROUP_SIZE)
@@ -119,7 +127,7 @@ class TrainingBatches:
 
     def check_finite(self, steps_done: int) -> None:
         """Of the features in the batch that follows that many steps."""
-        _, scenes, slots, _ = next(self._steps(steps_done))
+        _, (scenes, _), slots, _ = next(self._steps(steps_done))
         with located(f"{self._settings.data}, {self._split.name} split"):
             for index in scenes[slots[slots != EMPTY]].tolist():
                 self._split[index].check_finite()
@@ -127,7 +135,7 @@ class TrainingBatches:
     def _steps(self, first: int) -> Iterator[_Step]:
         start, epoch, settings = 0, 0, self._settings
         while start < settings.steps:
-            scenes = self._epoch(epoch)
+            scenes, _ = visits = self._epoch(epoch)
             steps = range(start, start - (-len(scenes) // settings.batch_size))
             if first < steps.stop:
                 same = np.array_equal(scenes, self._first)
@@ -135,16 +143,16 @@ class TrainingBatches:
                 plan = plan.shuffled(np.random.default_rng([settings.seed, 0, epoch]))
                 for step, slots, shape in zip(steps, plan.slots, plan.shapes, strict=True):
                     if step >= first:
-                        yield step, scenes, slots, shape
+                        yield step, visits, slots, shape
             start, epoch = steps.stop, epoch + 1
 
     def _load(self, job: _Step) -> Batch:
-        step, scenes, slots, shape = job
+        step, (scenes, left_out), slots, shape = job
         random = np.random.default_rng([self._settings.seed, 1, step])
         # All processes draw for every scene, in sorted order, so that the draws do not depend on
         # which device has which scene. Each then reads the features of its own.
         drawn = {
-            slot: self._draw(int(scenes[slot]), random)
+            slot: self._draw(int(scenes[slot]), random, left_out[slot] if left_out else None)
             for slot in np.sort(slots[slots != EMPTY]).tolist()
         }
         own = self._devices.own(slots).tolist()
@@ -161,7 +169,7 @@ class TrainingBatches:
         classes = len(self._split.vocabulary.objects) + 1
         return self._devices.shard(pack(shards, shape, self._split.spec, classes, like))
 
-    def _draw(self, index: int, random: np.random.Generator) -> _Drawn:
+    def _draw(self, index: int, random: np.random.Generator, left_out: np.ndarray | None) -> _Drawn:
         split, rules = self._split, self._settings.sgdet
         truth = scene = self._truth(index)
         if split.detections:
@@ -175,6 +183,11 @@ class TrainingBatches:
             near = overlapping(scene, ordered_pairs(count))
             near[pair_rows(matched.pairs.boxes, count)] = True
             stored = near if stored is None else stored & near
+        if left_out is not None:  # a pair that loses all its relations does not become unrelated
+            rows, kept = pair_rows(matched.pairs.boxes, count), ~left_out[matched.relation]
+            matched, present = matched.only(kept), np.ones(count * (count - 1), bool)
+            present[np.setdiff1d(rows, rows[kept])] = False
+            stored = present if stored is None else stored & present
         pairs = sample_pairs(scene, matched, random, *self._limits, stored, rules.matches)
         sizes = count, len(split.vocabulary.predicates) + 1
         shares = recall_shares(truth, matched, pairs, *sizes) if self._with_shares else None
