@@ -149,12 +149,16 @@ def _plain(value: Any) -> Any:
 
 
 def names_found(paths: Iterable[Path]) -> Vocabulary:
+    return names_in(record for path in paths for _, record in read_json_lines(path, SceneRecord))
+
+
+def names_in(records: Iterable[SceneRecord]) -> Vocabulary:
+    """Returns the classes that occur, and warns of two that look like one."""
     objects: set[str] = set()
     predicates: set[str] = set()
-    for path in paths:
-        for _, record in read_json_lines(path, SceneRecord):
-            objects.update(record.labels)
-            predicates.update(predicate for _, predicate, _ in record.relations)
+    for record in records:
+        objects.update(record.labels)
+        predicates.update(predicate for _, predicate, _ in record.relations)
     found = Vocabulary((), ()).extended(objects, predicates)
     for names in (found.objects, found.predicates):
         spellings: dict[str, str] = {}

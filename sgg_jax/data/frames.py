@@ -151,7 +151,7 @@ def check_given(images: Sequence[Predicted], labels_too: bool) -> None:
 
 def _many(count: int | np.integer, total: int, share: float) -> bool:
     """Returns whether `count` is clearly more than `share` of `total`, or more than half of it."""
-    return count > share * total + 3 or count > max(total / 2, 1)
+    return bool(count > share * total + 3 or count > max(total / 2, 1))
 
 
 def _joined(boxes: Sequence[Boxes], images: Sequence[Scene]) -> tuple[Boxes, Sizes]:

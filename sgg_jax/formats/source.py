@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sgg_jax.data.dataset import SceneRecord
+from sgg_jax.data.dataset import SceneRecord, names_in
 from sgg_jax.data.photo_files import walk_files
 from sgg_jax.data.photos import SUFFIXES, displayed_size
 from sgg_jax.data.vocabulary import Vocabulary
@@ -81,7 +81,5 @@ def class_name(names: Sequence[str], index: int) -> str:
 
 def with_found_names(scenes: Sequence[tuple[str, SceneRecord]]) -> Annotations:
     """Returns the annotations of a format that does not list its classes."""
-    objects = (label for _, record in scenes for label in record.labels)
-    predicates = (row[1] for _, record in scenes for row in record.relations)
     has_test = any(split == "test" for split, _ in scenes)
-    return Annotations(Vocabulary((), ()).extended(objects, predicates), scenes, 0, has_test)
+    return Annotations(names_in(record for _, record in scenes), scenes, 0, has_test)
