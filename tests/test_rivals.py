@@ -72,3 +72,14 @@ def test_custom_predictions_are_scaled_and_matched_by_name(run, dataset, predict
     file.write_text(json.dumps(entries))
     with pytest.raises(SggError, match="entry 1: its boxes, labels and pairs do not fit"):
         assert_scores_like_the_run(file, run, dataset)
+
+
+def test_a_file_is_compared_with_a_run_on_the_same_resamplings(run, tmp_path, command):
+    file = tmp_path / "rival.jsonl"
+    run.evaluate(save_predictions=file)
+    rival, own = (found := sgg_jax.compare([file, run.path], tmp_path, samples=2)).rows
+    assert rival.name == str(file) and rival.by_seed["R@20"] == own.by_seed["R@20"]
+    gain, alone = own.gain_over(rival, "R@20"), own.interval("R@20")
+    assert gain.value == 0 and gain.high - gain.low < alone.high - alone.low
+    assert "rival.jsonl" in sgg_jax.write_report(found, tmp_path).read_text()
+    assert "at least one config or run" in command("compare", file, "--out", tmp_path)[2]

@@ -14,7 +14,7 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
         "models",
         nargs="+",
         metavar="MODEL",
-        help="CONFIG[:PRESET][+KEY=VALUE...], or a finished run; the first is the baseline",
+        help="CONFIG[:PRESET][+KEY=VALUE...], a run or a predictions file; the baseline is first",
     )
     add("--out", type=Path, default=Path("comparison"), metavar="DIR", help="default: comparison")
     add("--seeds", type=shared.seeds, metavar="0,1,2", help="training seeds; default: 0,1,2")

@@ -12,7 +12,7 @@ from sgg_jax.comparison.bootstrap import THIRDS, mean_over_runs, resampled_recal
 from sgg_jax.comparison.entries import Entry, plan_entries
 from sgg_jax.comparison.published import published_beside
 from sgg_jax.comparison.results import Comparison, Row
-from sgg_jax.comparison.scoring import Test, scored
+from sgg_jax.comparison.scoring import Test, scored, scored_file
 from sgg_jax.config.plugins import TRAINING_ONLY
 from sgg_jax.config.schema import Effect, Settings, checked
 from sgg_jax.data.store.opening import open_store
@@ -49,7 +49,7 @@ def compare(
     samples: int = 10,
     trust_code: bool = False,
 ) -> Comparison:
-    """Each model is a finished run's folder, or `CONFIG[:PRESET][+KEY=VALUE...]`.
+    """Each model is a run's folder, a predictions file, or `CONFIG[:PRESET][+KEY=VALUE...]`.
 
     Configs get the `changes`, and are trained under each of `seeds`. Runs and scores are kept in
     `out`, where the same call goes on from them. All are scored on `data`, or on their own stores.
@@ -59,12 +59,17 @@ def compare(
     chosen = None if seeds is None else checked_seeds(seeds)
     with located("the samples"):
         test = Test(data, split, vrd, len(checked_seeds(range(samples))), relation_nms)
-    entries = plan_entries(models, folder / "runs", chosen, changes or {}, trust_code)
+    files = {str(m): path for m in models if _is_predictions(path := Path(m).expanduser())}
+    if not (others := [model for model in models if str(model) not in files]):
+        raise SggError("give at least one config or run, whose task and scenes the files share")
+    entries = plan_entries(others, folder / "runs", chosen, changes or {}, trust_code)
     protocol = Protocol(entries[0].settings.task, vrd, relation_nms=relation_nms)
     shown = _checked_metrics(metrics, protocol)
     effects_of = [_effects(entry, effects) for entry in entries]
     scenes = _shared_split(entries, test, adjust)
     _check_finished_runs(entries, scenes, test, trust_code)
+
+    of_files = {name: scored_file(path, scenes, protocol, test) for name, path in files.items()}
 
     rows: list[Row] = []
     features: dict[str, None] = {}
@@ -81,9 +86,15 @@ def compare(
                     variants.setdefault((kind, is_adjusted), []).append(
                         (variant.strength(), evaluation)
                     )
-        rows += [_row(entry, *key, found, protocol, counts) for key, found in variants.items()]
+        rows += [
+            _row(entry.name, entry, *key, found, protocol, counts)
+            for key, found in variants.items()
+        ]
     _warn_of_other_rules(entries)
     published = published_beside([(row.settings, row.effect) for row in rows], scenes, protocol)
+    for name, evaluation in of_files.items():
+        row = _row(name, None, "none", False, [(0, evaluation)], protocol, counts)
+        rows.insert(0 if name == str(models[0]) else len(rows), row)
     return Comparison(
         rows,
         published,
@@ -95,6 +106,10 @@ def compare(
         scenes.vocabulary.predicates,
         counts,
     )
+
+
+def _is_predictions(path: Path) -> bool:
+    return path.is_file() and path.suffix not in ("", ".py")
 
 
 def _runs(entry: Entry, trust_code: bool) -> Iterator[Run]:
@@ -207,28 +222,29 @@ def _variants(run: Run, effect: str, test: Test, adjust: bool) -> dict[bool, Run
 
 
 def _row(
-    entry: Entry,
+    model: str,
+    entry: Entry | None,
     effect: str,
     is_adjusted: bool,
     found: Sequence[tuple[float, Evaluation]],
     protocol: Protocol,
     counts: np.ndarray,
 ) -> Row:
-    words = [entry.name, *[effect.upper()] * (effect != "none"), *["adjusted"] * is_adjusted]
+    words = [model, *[effect.upper()] * (effect != "none"), *["adjusted"] * is_adjusted]
     words += ["relation NMS"] * protocol.relation_nms
     name, (strengths, evaluations) = ", ".join(words), map(list, zip(*found, strict=True))
     thirds = np.argsort(np.argsort(-counts, kind="stable")) * len(THIRDS) // len(counts)
     seed = zlib.crc32(f"row {name}".encode())
     each = [resampled_recalls(one.matches, protocol, thirds, seed) for one in evaluations]
     # Rows of one model share its runs, and so share their draws of them.
-    random = np.random.default_rng(zlib.crc32(entry.name.encode()))
+    random = np.random.default_rng(zlib.crc32(model.encode()))
     return Row(
         name,
-        entry.name,
+        model,
         effect,
-        list(entry.runs),
+        list(entry.runs) if entry else [],
         strengths if is_adjusted else None,
-        entry.parts,
+        entry.parts if entry else None,
         evaluations,
         {key: [float(one.metrics[key][0]) for one in each] for key in each[0].metrics},
         mean_over_runs(each, random),

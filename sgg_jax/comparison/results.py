@@ -22,15 +22,17 @@ class Row:
     name: str
     model: str
     effect: str
-    runs: list[Path]
+    runs: list[Path]  # none for a predictions file
     adjustments: list[float] | None
-    parts: Parts = field(repr=False)
+    parts: Parts | None = field(repr=False)
     evaluations: list[Evaluation] = field(repr=False)
     by_seed: dict[str, list[float]] = field(repr=False)
     recalls: Recalls = field(repr=False)
 
     @property
     def settings(self) -> Settings:
+        if self.parts is None:
+            raise SggError(f"{self.name} is a predictions file, which has no settings")
         return self.parts.settings
 
     def interval(self, metric: str) -> Interval:

@@ -1,6 +1,7 @@
 """Evaluates a run once, and keeps the result so that a comparison can go on after a stop."""
 
 import hashlib
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -13,10 +14,16 @@ import numpy as np
 
 from sgg_jax._internal.files import read_arrays
 from sgg_jax._internal.outputs import write_arrays
+from sgg_jax.data.store.reading import Split
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.matches import Matches
+from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation
+from sgg_jax.evaluation.prediction_files import paired
+from sgg_jax.evaluation.seeds import Samples, evaluate_samples
 from sgg_jax.runs.run import Run
+
+_log = logging.getLogger(__name__)
 
 
 class Test(NamedTuple):
@@ -50,6 +57,20 @@ def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
     summary = np.frombuffer(msgspec.json.encode(replace(evaluation, matches=None)), np.uint8)
     write_arrays(path, {"evaluation": summary, **evaluation.matches._asdict()})
     return evaluation
+
+
+def scored_file(path: Path, scenes: Split, protocol: Protocol, test: Test) -> Evaluation:
+    """Returns a predictions file's evaluation, with its matches."""
+    classes, name = scenes.vocabulary, f"the {test.split} split"
+    indices = classes.object_index, classes.predicate_index
+    pairs = paired(path, scenes.scenes(), name, classes, protocol, indices)
+    samples = ((scene, Samples([graph])) for scene, graph in pairs)
+    found = evaluate_samples(
+        samples, range(test.samples), classes.predicates, protocol, matches=True
+    )
+    if missing := found.images_without_triples:
+        _log.warning("%s has no prediction for %d images, which score zero", path, missing)
+    return found
 
 
 def _digest(run: Run, effect: str, test: Test) -> str:

@@ -62,25 +62,40 @@ def evaluate_predictions(
     objects = ClassIndex("object class", classes.objects, grow=vocabulary is None)
     predicates = ClassIndex("predicate", classes.predicates, grow=vocabulary is None)
     unseen = None if zero_shot is None else ZeroShot.read(Path(zero_shot), objects, predicates)
-    path, scenes = Path(predictions), read_scenes(annotations, classes)
-    graphs: Iterator[tuple[str, Graph]]
-    if read_rival := reader_for(path):
-        found = read_rival(path, every := list(scenes), objects, predicates)
-        scenes, graphs = iter(every), ((at, graph_to_score(one, rules)) for at, one in found)
-    else:
-        graphs = read_graphs(path, objects, predicates)
-        graphs = ((at, graph_after_nms(one)) for at, one in graphs) if relation_nms else graphs
-    joined = _joined(scenes, graphs, annotations)
-    known = {*objects, *predicates}
-    checked = _in_checked_frame(_held_out(joined, classes, annotations), task, path)
+    known, scenes = {*objects, *predicates}, read_scenes(annotations, classes)
+    checked = paired(Path(predictions), scenes, annotations, classes, rules, (objects, predicates))
     evaluation = evaluate_graphs(checked, classes.predicates, rules, unseen)
     if added := [name for name in (*objects, *predicates) if name not in known]:
         _log.warning("%s lacks %d predicted names, such as %r", annotations, len(added), added[0])
     return evaluation
 
 
+def paired(
+    path: Path,
+    scenes: Iterator[Scene],
+    annotations: object,
+    classes: Vocabulary,
+    protocol: Protocol,
+    indices: tuple[ClassIndex, ClassIndex],
+) -> Iterator[tuple[Scene, Graph]]:
+    """Yields each scene with its graph in a predictions file, and then raises if they do not fit.
+
+    `annotations` names the scenes in a message. `indices` number the file's classes.
+    """
+    graphs: Iterator[tuple[str, Graph]]
+    if read_rival := reader_for(path):
+        found = read_rival(path, every := list(scenes), *indices)
+        scenes, graphs = iter(every), ((at, graph_to_score(one, protocol)) for at, one in found)
+    else:
+        graphs = read_graphs(path, *indices)
+        if protocol.relation_nms:
+            graphs = ((at, graph_after_nms(one)) for at, one in graphs)
+    joined = _held_out(_joined(scenes, graphs, annotations), classes, annotations)
+    return _in_checked_frame(joined, protocol.task, path)
+
+
 def _joined(
-    scenes: Iterator[Scene], graphs: Iterator[tuple[str, Graph]], annotations: Path
+    scenes: Iterator[Scene], graphs: Iterator[tuple[str, Graph]], annotations: object
 ) -> Iterator[tuple[Scene, Graph]]:
     """Yields each scene with its graph. Scenes are buffered only if the files' orders differ."""
     waiting: dict[str, Scene] = {}
@@ -96,7 +111,7 @@ def _joined(
 
 
 def _held_out(
-    images: Iterator[tuple[Scene, Graph]], classes: Vocabulary, annotations: Path
+    images: Iterator[tuple[Scene, Graph]], classes: Vocabulary, annotations: object
 ) -> Iterator[tuple[Scene, Graph]]:
     """Yields the images, and then raises if the shipped model predicted its own training scenes."""
     scenes = []

@@ -35,7 +35,7 @@ def metrics_side_by_side(comparison: Comparison, metrics: Sequence[str] | None =
             mean, low, high = row.interval(key)
             tint = colour[row.name]
             axes.plot([low, high], [place] * 2, color=tint, lw=6, alpha=0.3, solid_capstyle="butt")
-            axes.plot(row.by_seed[key], [place] * len(row.runs), "|", color=tint, ms=10)
+            axes.plot(row.by_seed[key], [place] * len(row.evaluations), "|", color=tint, ms=10)
             axes.plot(mean, place, "o", color=tint, ms=5)
             axes.annotate(
                 f"{mean:.1f}", (high, place), (7, 0), textcoords="offset points", va="center"

@@ -52,7 +52,7 @@ def tables(comparison: Comparison) -> list[Table]:
     def cells(row: Row, cell: Callable[[Row, str], str]) -> list[str]:
         return [cell(row, key) if key in row.by_seed else _ABSENT for key in keys]
 
-    means = [[row.name, str(len(row.runs)), *cells(row, spread)] for row in rows]
+    means = [[row.name, str(len(row.evaluations)), *cells(row, spread)] for row in rows]
     for name, source, metrics in comparison.published:
         listed = (f"{metrics[key]:g}" if key in metrics else _ABSENT for key in keys)
         means.append([f"{name} (published: {source})", _ABSENT, *listed])
@@ -130,7 +130,9 @@ def as_csv(comparison: Comparison) -> str:
             numbers = [
                 None if x is None else round(x, 4) for x in (mean, row.std(key), *ends, *gain)
             ]
-            writer.writerow([_no_formula(row.name), "measured", key, len(row.runs), *numbers])
+            writer.writerow(
+                [_no_formula(row.name), "measured", key, len(row.evaluations), *numbers]
+            )
     for name, source, metrics in comparison.published:
         for key, value in metrics.items():
             writer.writerow([name, f"published: {source}", key, None, value, *[None] * 6])

@@ -111,7 +111,7 @@ def _sections(comparison: Comparison) -> Iterator[_Section]:
         "the predicate's lead over the average predicate. A share below zero speaks against it.",
         _on_a_scene(comparison, lambda parts: parts.fuses, run_figures.branch_shares),
     )
-    trained = any(logged_curves(row.runs[0]) for row in rows)
+    trained = any(logged_curves(row.runs[0]) for row in rows if row.runs)
     yield (
         "Training",
         "A line for each seed. Losses of different heads are not comparable.",
@@ -126,7 +126,7 @@ def _on_a_scene(
 ) -> list[Figure]:
     """Draws a figure for each wanted model's first run, on a scene with a typical box count."""
     drawn = []
-    models = {row.model: row.runs[0] for row in comparison.rows if wanted(row.parts)}
+    models = {row.model: row.runs[0] for row in comparison.rows if row.parts and wanted(row.parts)}
     for name, path in list(models.items())[:_MOST_PER_SECTION]:
         run = load_run(path, trust_code=True)  # the comparison has already run its code
         with run.inputs.store(comparison.data) as store:
