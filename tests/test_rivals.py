@@ -79,7 +79,7 @@ def test_a_file_is_compared_with_a_run_on_the_same_resamplings(run, tmp_path, co
     run.evaluate(save_predictions=file)
     rival, own = (found := sgg_jax.compare([file, run.path], tmp_path, samples=2)).rows
     assert rival.name == str(file) and rival.by_seed["R@20"] == own.by_seed["R@20"]
-    gain, alone = own.gain_over(rival, "R@20"), own.interval("R@20")
-    assert gain.value == 0 and gain.high - gain.low < alone.high - alone.low
+    ids = [row.evaluations[0].matches.image_ids.tolist() for row in (rival, own)]
+    assert ids[0] == ids[1] and own.gain_over(rival, "R@20").value == 0
     assert "rival.jsonl" in sgg_jax.write_report(found, tmp_path).read_text()
     assert "at least one config or run" in command("compare", file, "--out", tmp_path)[2]
