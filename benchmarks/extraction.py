@@ -3,10 +3,12 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 from measuring import Figures, matmul_rate, product_operations, timed
 from PIL import Image
@@ -79,8 +81,8 @@ def figures(name: str, repeats: int) -> Figures:
     extract, call = extraction(name, "bfloat16"), Lane.call
 
     def counted(lane: Lane, compiled: Any, *inputs: Any, **options: Any) -> Any:
-        traced = call(lane, compiled.trace, *inputs, **options)
-        operations.append(product_operations(traced.jaxpr.jaxpr, turns=0))
+        traced = call(lane, jax.make_jaxpr(partial(compiled, **options)), *inputs)
+        operations.append(product_operations(traced.jaxpr, turns=0))
         return call(lane, compiled, *inputs, **options)
 
     with tempfile.TemporaryDirectory() as folder:
