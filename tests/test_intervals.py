@@ -53,6 +53,7 @@ WORLDS = {
 
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("trials", [100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_intervals_cover_the_truth_however_rare_a_predicate_is(world, trials, monkeypatch):
     monkeypatch.setattr(bootstrap, "RESAMPLES", 400)
     counts, *truths = map(np.array, WORLDS[world])

@@ -240,6 +240,7 @@ def test_bottom_up_features_are_detections_in_the_annotated_pixels(kind, tmp_pat
         stored(store)
 
 
+@pytest.mark.slow
 def test_sgdet_learns_from_bottom_up_features_and_predicts_from_such_arrays(tmp_path):
     write_bottom_up("tsv", tmp_path / "mine")
     store = sgg_jax.store_features("data", "mine", "s.h5")

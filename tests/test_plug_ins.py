@@ -196,11 +196,11 @@ def test_an_epoch_visits_what_the_sampler_drew_in_few_shapes(store, one_device):
     settings = settings_from(tiny_config(store, {"steps": 200}))
     batches = TrainingBatches(split, settings, sampler, one_device)
     steps = list(batches._steps(0))
-    visited = np.concatenate([scenes[slots[slots != EMPTY]] for _, scenes, slots, _ in steps])
+    visited = np.concatenate([scenes[slots[slots != EMPTY]] for _, (scenes, _), slots, _ in steps])
     assert [step for step, *_ in steps] == list(range(len(steps)))
     assert sorted(visited) == sorted(np.concatenate(drawn[1:])) and len(drawn) > 20
     assert len({shape for *_, shape in steps}) <= 6
-    for _, scenes, slots, shape in steps:
+    for _, (scenes, _), slots, shape in steps:
         counts = split.object_counts[scenes[slots[slots != EMPTY]]]
         assert counts.sum() <= shape.objects and (counts * (counts - 1)).sum() <= shape.pairs
     np.testing.assert_equal(next(batches._steps(150)), steps[150])

@@ -184,6 +184,7 @@ def test_a_folder_in_use_or_holding_a_dataset_is_left_alone(run, store, dataset,
         sgg_jax.train(tiny_config(store), dataset)
 
 
+@pytest.mark.slow
 def test_word_vectors_start_every_embedding_and_no_validation_keeps_the_last_step(
     tmp_path, one_device
 ):

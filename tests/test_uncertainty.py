@@ -52,6 +52,7 @@ def evaluation(sampling):
     return sampling.evaluate(seeds=SEEDS)
 
 
+@pytest.mark.slow
 def test_no_sample_and_no_hinge_is_training_on_the_mean_alone(store):
     changes = {"pum.sample_weight": 0, "pum.entropy_weight": 0}
     twin, variables = new_model(tiny_config(store, changes, "imp_pum:small"))

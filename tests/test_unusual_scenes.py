@@ -99,6 +99,7 @@ def test_a_predicate_that_the_run_lacks_is_a_counted_miss(freq, tmp_path):
     assert result.per_predicate["biting"].relations == 1
 
 
+@pytest.mark.slow
 def test_a_scene_at_the_limit_keeps_every_pair(run, tmp_path):
     [scene] = random_records(1, 0, MAX_BOXES, MAX_BOXES)
     graph = run.predict(scene, top_k=10**6)
@@ -142,6 +143,7 @@ def test_the_largest_vocabulary_is_scored(tmp_path):
         sgg_jax.evaluate_predictions(*[write_lines(tmp_path / "one", scenes[:1])] * 2, "SGDet")
 
 
+@pytest.mark.slow
 def test_a_runs_evaluation_streams_its_predictions(freq, tmp_path, monkeypatch):
     monkeypatch.setattr(metrics, "TRIPLES_PER_BATCH", 2000)
 

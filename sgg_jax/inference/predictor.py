@@ -33,7 +33,7 @@ from sgg_jax.runs.loading import load_run
 from sgg_jax.runs.records import check_top_k
 from sgg_jax.runs.run import Run
 
-Photo = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+type Photo = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 Entry = Mapping[str, Any]  # `boxes`, `labels`, and optionally `scores`
 FindBoxes = Callable[[Image.Image], Entry]
 

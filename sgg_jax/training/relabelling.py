@@ -86,7 +86,8 @@ def relabel(
     added = added[np.lexsort(added.T[::-1])]
     relabelled = []
     for index, scene in enumerate(scenes):
-        own, first, last = scene.relations.copy(), *np.searchsorted(added[:, 0], [index, index + 1])
+        first, last = np.searchsorted(added[:, 0], [index, index + 1])
+        own = scene.relations.copy()
         own[:, 1] = changed[starts[index] : starts[index + 1]]
         relabelled.append(replace(scene, relations=np.vstack([own, added[first:last, 1:]])))
 
