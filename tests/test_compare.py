@@ -72,6 +72,7 @@ def test_means_and_deviations_are_those_of_each_runs_own_evaluation(compared):
     assert row.gain_over(row, "R@100") == (0, 0, 0)
 
 
+@pytest.mark.slow
 def test_the_command_goes_on_from_what_is_stored(compared, odd_store, command, monkeypatch):
     out, comparison = compared
     evaluate, splits = Run.evaluate, []

@@ -36,6 +36,7 @@ pytestmark = pytest.mark.usefixtures("only_one_device")
         ("freq", "predcls", "none"),
     ],
 )
+@pytest.mark.slow
 def test_a_sparse_table_starts_with_the_dense_ones_values(store, name, task, effect):
     opened, batch = open_store(store), first_batch(store, 4)[1]
     statistics = count_statistics(list(opened["train"].scenes())[:2], opened.vocabulary)

@@ -87,6 +87,7 @@ def trained_imp(store, task):
     return sgg_jax.train(tiny_config(store, changes, "imp:small"), "run")
 
 
+@pytest.mark.slow
 def test_without_unions_a_model_gets_geometry_and_predicts_from_arrays(command):
     store = sgg_jax.store_features("data", lambda scene: arrays(scene)["roi"], "s.h5")
     run = trained_imp(store, "sgcls")
