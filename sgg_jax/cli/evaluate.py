@@ -76,15 +76,16 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     if is_run:
         _report(*_score_run(flags), flags)
     else:
-        options: tuple[str, ...] = (
+        options = (
             "predictions",
             "annotations",
             "task",
             "vocabulary",
             "zero_shot",
             "vrd",
+            "protocol",
+            "relation_nms",
         )
-        options += "protocol", "relation_nms"
         evaluation = sgg_jax.evaluate_predictions(**{key: getattr(flags, key) for key in options})
         _report(evaluation, {"task": flags.task}, flags)
 

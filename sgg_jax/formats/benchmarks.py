@@ -8,7 +8,7 @@ from sgg_jax._internal.files import read_json, stream_json
 from sgg_jax.data.dataset import SPLITS, Box, SceneRecord, Side
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
-from sgg_jax.formats.source import Annotations, Source, class_name
+from sgg_jax.formats.source import Annotations, PhotoSize, Source, class_name
 
 Relations = list[tuple[int, int, int]]  # the subject's box, the object's box, the predicate
 _SKIPPED_TEST_RECORD, _GQA_CLASSES = 5579, (201, 101)  # as in its reference loader
@@ -32,14 +32,9 @@ class _GqaNames(msgspec.Struct):
     ind_to_predicates: tuple[str, ...]
 
 
-class _Size(msgspec.Struct):
-    width: Side
-    height: Side
-
-
 class _GqaSplit(msgspec.Struct):
     filenames_all: list[str]
-    img_info_all: list[_Size]
+    img_info_all: list[PhotoSize]
     gt_boxes_all: list[list[Box]]
     gt_classes_all: list[list[int]]
     relationships_all: list[Relations]
@@ -78,8 +73,7 @@ def read_open_images(source: Source) -> Annotations:
                         SceneRecord(one.img_fn, one.bbox, labels, *one.img_size, rows, photo),
                     )
 
-    vocabulary = Vocabulary(*classes)
-    return Annotations(vocabulary, scenes(), has_test="test" in files)
+    return Annotations(Vocabulary(*classes), scenes(), has_test="test" in files)
 
 
 def read_gqa200(source: Source) -> Annotations:

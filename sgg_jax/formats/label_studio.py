@@ -3,7 +3,6 @@
 import logging
 import math
 import re
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, Literal
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -63,20 +62,20 @@ def read(source: Source) -> Annotations:
     if len(paths) > 1:
         raise SggError(f"{paths[0]} and {paths[1]} may both be the export; give one as --source")
 
-    def scenes() -> Iterator[tuple[str, SceneRecord]]:
-        empty = 0
-        for task in stream_json(paths[0], _Task):
-            done = [one for one in task.annotations if not one.was_cancelled]
-            # Of several annotations, the last that is marked as the truth, or else the last.
-            results = max(done[::-1], key=lambda one: one.ground_truth).result if done else []
-            with located(f"{paths[0]}: task {task.id}"):
-                record = _record(task, results, source)
-            empty += record is None
-            yield from [("train", record)] if record else ()
-        if empty:
-            _log.warning("left out %d tasks that have no rectangle", empty)
-
-    return with_found_names(list(scenes()))
+    scenes, empty = [], 0
+    for task in stream_json(paths[0], _Task):
+        done = [one for one in task.annotations if not one.was_cancelled]
+        # Of several annotations, the last that is marked as the truth, or else the last.
+        results = max(done[::-1], key=lambda one: one.ground_truth).result if done else []
+        with located(f"{paths[0]}: task {task.id}"):
+            record = _record(task, results, source)
+        if record is None:
+            empty += 1
+        else:
+            scenes.append(("train", record))
+    if empty:
+        _log.warning("left out %d tasks that have no rectangle", empty)
+    return with_found_names(scenes)
 
 
 def _record(task: _Task, results: list[_Result], source: Source) -> SceneRecord | None:

@@ -6,11 +6,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sgg_jax.data.dataset import SceneRecord, names_in
+import msgspec
+
+from sgg_jax.data.dataset import SceneRecord, Side, names_in
 from sgg_jax.data.photo_files import walk_files
 from sgg_jax.data.photos import SUFFIXES, displayed_size
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError
+
+
+class PhotoSize(msgspec.Struct):
+    width: Side
+    height: Side
 
 
 class Annotations(NamedTuple):

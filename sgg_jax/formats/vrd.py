@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 
 from sgg_jax._internal.files import read_json
-from sgg_jax.data.dataset import SceneRecord, Side
+from sgg_jax.data.dataset import SceneRecord
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.errors import SggError, located
-from sgg_jax.formats.source import Annotations, Source, class_name, true_size
+from sgg_jax.formats.source import Annotations, PhotoSize, Source, class_name, true_size
 
 
 class _Object(msgspec.Struct, frozen=True):
@@ -21,11 +21,6 @@ class _Relation(msgspec.Struct):
     subject: _Object
     predicate: int
     object: _Object
-
-
-class _Size(msgspec.Struct):
-    width: Side
-    height: Side
 
 
 def read(source: Source) -> Annotations:
@@ -67,5 +62,5 @@ def read(source: Source) -> Annotations:
 
 def _listed_sizes(source: Source, split: str) -> dict[str, tuple[float, float]]:
     path = source.find(f"{split}_image_metadata.json")
-    listed = read_json(path, dict[str, _Size]) if path else {}
+    listed = read_json(path, dict[str, PhotoSize]) if path else {}
     return {Path(name).stem: (size.width, size.height) for name, size in listed.items()}

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from sgg_jax._internal.outputs import whole_folder
 from sgg_jax.data.dataset import read_dataset, write_dataset
-from sgg_jax.data.pairs import overlapping
+from sgg_jax.data.pairs import annotated_pairs, overlapping
 from sgg_jax.data.scenes import Scene, offsets, ordered_pairs, pair_rows
 from sgg_jax.data.statistics import class_triples
 from sgg_jax.errors import SggError
@@ -73,8 +73,8 @@ def relabel(
     found = run.predictor("none").read(run.variables, examples, counts, np.arange(len(scenes)))
     for index, [prediction] in tqdm(found, "score", len(scenes), unit="scene", disable=None):
         scene, scores = scenes[index], prediction.predicate_scores
-        [rows] = (scene.relations[:, 0] != scene.relations[:, 2]).nonzero()
-        real = scores[pair_rows(scene.relations[rows, ::2], len(scene.boxes)), 1:]
+        rows, pairs, _ = annotated_pairs(scene)
+        real = scores[pair_rows(pairs.boxes, len(scene.boxes)), 1:]
         shares[starts[index] + rows] = real / real.sum(axis=1, keepdims=True).clip(min=1e-30)
         new = unannotated_relations(scene, scores, seen)
         offered.append(np.c_[np.full(len(new), index), new])
@@ -135,9 +135,9 @@ def unannotated_relations(
 
     A pair is offered the best of the predicates that its two classes have in training.
     """
-    pairs, annotated = ordered_pairs(len(scene.boxes)), scene.relations[:, ::2]
+    pairs = ordered_pairs(len(scene.boxes))
     free = overlapping(scene, pairs)
-    free[pair_rows(annotated[annotated[:, 0] != annotated[:, 1]], len(scene.boxes))] = False
+    free[pair_rows(annotated_pairs(scene).pairs.boxes, len(scene.boxes))] = False
     offered = []
     for (subject, object_), own in zip(pairs[free], scores[free], strict=True):
         if (known := seen.get((scene.labels[subject], scene.labels[object_]))) is not None:
