@@ -19,12 +19,12 @@ from scipy import stats
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.comparison.entries import plan_entries
+from sgg_jax.comparison.entries import Training, plan_entries
 from sgg_jax.comparison.published import published_beside
 from sgg_jax.config.loading import settings_from
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.fusion import contributions, dist_fusion
-from sgg_jax.report import comparison_figures, comparison_tables, run_figures
+from sgg_jax.report import comparison_figures, comparison_formats, run_figures
 from sgg_jax.runs.curves import logged_curves
 from sgg_jax.runs.run import Run
 
@@ -84,18 +84,18 @@ def test_the_command_goes_on_from_what_is_stored(compared, odd_store, command, m
     status, text, _ = command("compare", *MODELS, *flags, "--out", out, "--config.data", odd_store)
     assert status == 0
     assert "test" not in splits
-    assert comparison_tables.as_text(comparison) in text
+    assert comparison_formats.as_text(comparison) in text
 
     page = (out / "comparison.html").read_text()
     sources = re.findall(r'(?:src|href)="([^,"]*),?([^"]*)"', page)
     assert {kind for kind, _ in sources} == {"data:image/svg+xml;base64"}
-    assert len(re.findall("<h2>", page)) == 8
+    assert len(re.findall("<h3>", page)) == 9
     assert any(b"$5 &lt;b&gt;" in base64.b64decode(svg) for _, svg in sources)
     with (out / "comparison.csv").open() as file:
         lines = {(line["model"], line["metric"]): line for line in csv.DictReader(file)}
     last = comparison.rows[-1]
     found = [float(lines[last.name, "mR@50"][key]) for key in ("gain", "gain_low", "gain_high")]
-    assert found == pytest.approx(last.gain_over(comparison.rows[0], "mR@50"), abs=1e-4)
+    assert found == pytest.approx(last.gain_over(comparison.rows[1], "mR@50"), abs=1e-4)
 
 
 @pytest.mark.slow
@@ -146,12 +146,12 @@ def test_runs_on_other_features_are_not_seeds_of_one_row(run, tmp_path):
         copy(1, trained_on={}, format_version=3),
         copy(2, trained_on={"train": {"features": "0"}}),
     )
-    assert len(plan_entries([run.path, older], tmp_path, None, {})) == 1
-    assert len(plan_entries([run.path, other], tmp_path, None, {})) == 2
+    assert len(plan_entries([run.path, older], Training(tmp_path))) == 1
+    assert len(plan_entries([run.path, other], Training(tmp_path))) == 2
 
 
 def test_a_change_drops_the_settings_that_it_makes_idle(tmp_path):
-    [entry] = plan_entries(["best:small+model.head=own+steps=1e+3"], tmp_path, [4], {})
+    [entry] = plan_entries(["best:small+model.head=own+steps=1e+3"], Training(tmp_path, [4]))
     assert entry.name == "best:small model.head=own steps=1e+3"
     assert entry.settings.steps == 1000 and "count_mixing" not in entry.settings.model.options
     assert [p.name for p in entry.runs] == ["best-small-model.head=own-steps=1e%2B3-predcls-4"]
@@ -164,7 +164,17 @@ def test_a_change_drops_the_settings_that_it_makes_idle(tmp_path):
         ("dist:small runs/none", "runs/none: is not a folder"),
         ("dist:small sum:small+stesp=3", "did you mean 'steps'"),
         ("dist:small imp:small+model.pair_dim=3", "would be ignored"),
-        ("dist:small sum:small+task=sgcls", "different tasks: predcls and sgcls"),
+        ("dist:small --tasks predcls,sgdet", "needs stored detections"),
+        ("dist:small --tasks sgcls --config.task=sgcls", "as --tasks alone"),
+        ("dist:small sum:small --names A", "give 2 names, one for each of these: dist:small; sum"),
+        ("dist:small sum:small --names A A", "two models in predcls would have the name 'A'"),
+        ("dist:small --sweep steps=3", "two or more values of steps"),
+        ("dist:small --sweep steps=3,x", "steps cannot be 'x'"),
+        ("dist:small --sweep loss.gama=1,2", "loss.gama would be ignored"),
+        ("dist:small --sweep steps=3,4 --config.steps=5", "both set and swept"),
+        ("dist:small --sweep steps=3,4 --rank-by G@100", "unknown metric 'G@100'"),
+        ("dist:small --rank-by F@100", "without --sweep"),
+        ("dist:small --metrics wmAP_rel", "unknown metric"),
         ("dist:small configs/dist.py:small", "no such file"),
         ("dist:small motifs:small --effects tde", "motifs:small: the effect 'tde' needs"),
         ("dist:small --effects tdee", "effect cannot be 'tdee': choose from"),
@@ -223,7 +233,7 @@ def test_published_figures_stand_only_beside_their_own_protocol(compared):
     assert not published_beside(models, split(150, 50, [5] * 3616), predcls)
     assert not published_beside(models, split(100, 70, [7638]), Protocol("predcls", vrd=70))
     assert published_beside(models, split(100, 70, [7638]), Protocol("predcls", vrd=1))
-    text = comparison_tables.as_text(replace(compared[1], published=found))
+    text = comparison_formats.as_text(replace(compared[1], published=found))
     assert re.search(r"^motifs \(published: .*\) +n/a +67.01 +16.08 +n/a", text, re.MULTILINE)
 
 

@@ -8,6 +8,7 @@ from sgg_jax.comparison import bootstrap
 from sgg_jax.comparison.bootstrap import Interval, Recalls, mean_over_runs, resampled_recalls
 from sgg_jax.evaluation.matches import Matches
 from sgg_jax.evaluation.matching import UNMATCHED, Protocol, Ranks
+from sgg_jax.evaluation.metrics import Evaluation
 
 
 def recalls(image, predicate, hit, row, thirds=None):
@@ -15,7 +16,9 @@ def recalls(image, predicate, hit, row, thirds=None):
     classes = np.column_stack([predicate * 0 + 1, predicate + 1, predicate * 0 + 1])
     matches = Matches(np.unique(image), image, classes, image < 0, image, ranks)
     thirds = np.zeros(predicate.max() + 1, int) if thirds is None else thirds
-    return resampled_recalls(matches, Protocol("sgdet"), thirds, row).metrics
+    return resampled_recalls(
+        Evaluation({}, {}, 0, 0, matches=matches), Protocol("sgdet"), thirds, row
+    ).metrics
 
 
 def test_paired_intervals_against_scipy():

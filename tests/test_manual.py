@@ -45,7 +45,7 @@ def test_the_readmes_commands(command, dataset, request):
     quicker = {
         "extract": ["--extractor=layout"],
         "train": tiny,
-        "compare": [*tiny, "--seeds=0", "--samples=1"],
+        "compare": [*tiny, "--seeds=0", "--samples=1", "--jobs=1"],
     }
     _, *training, predicting, own_method = commands(ROOT / "README.md")
     assert (ROOT / own_method[1][-1].removesuffix(":demo")).exists()  # the tutorial's test runs it
@@ -99,7 +99,7 @@ def test_the_tutorial_shows_the_examples_code_and_its_commands_work(command, sto
     assert settings_from(sgg_jax.load_config("strongest.py")).model.fusion.endswith(":strongest")
     tiny = [f"--config.{key}={value}" for key, value in (TINY | {"data": store}).items()]
     tiny.remove("--config.model.embed_dim=6")
-    quicker = {"train": tiny, "compare": [*tiny, "--seeds=0", "--samples=1"]}
+    quicker = {"train": tiny, "compare": [*tiny, "--seeds=0", "--samples=1", "--jobs=1"]}
     for name, flags in commands(ROOT / "docs/own-method.md")[:3]:
         status, _, errors = command(name, *flags, *quicker.get(name, ()))
         assert status == 0, errors

@@ -40,6 +40,21 @@ def test_open_images_on_a_worked_example():
     assert list(totals.result().values()) == pytest.approx([100 / 3, 50 / 3, 100 / 3, 80 / 3])
 
 
+@given(st.integers(0, 10**6))
+def test_a_resampling_of_open_images_equals_a_split_with_those_copies(seed):
+    random, once, copied = np.random.default_rng(seed), OpenImagesTotals(), OpenImagesTotals()
+    boxes, labels = np.float32(np.arange(4)[:, None] * 50 + [0, 0, 9, 9]), np.ones(4, int)
+    times = random.multinomial(5, [0.2] * 5)
+    for image in random.permutation(5).tolist():
+        true, guessed = (np.insert(ordered_pairs(4), 1, random.integers(1, 3, 12), 1) for _ in "ab")
+        scene = Scene(image, 200, 200, boxes, labels, true[: random.integers(1, 9)])
+        graph = Graph(image, boxes, labels, guessed, random.uniform(0.1, 1, 12))
+        for totals in [once, *[copied] * times[image]]:
+            totals.add(scene, graph)
+    [found] = once.candidates().metrics(times[:, None].astype(float))
+    assert found == pytest.approx(list(copied.result().values()))
+
+
 def plain_nms(boxes, labels, scores):
     pairs, left = ordered_pairs(len(boxes)), scores.copy()
     left[:, 0], chosen = 0, np.zeros(len(scores), int)
@@ -103,3 +118,10 @@ def test_a_run_and_its_file_agree_and_every_result_is_marked(run, tmp_path, comm
         [run.path], tmp_path / "c", data=store, relation_nms=True, samples=1
     ).rows
     assert row.name.endswith(", relation NMS") and row.by_seed["R@100"] == pytest.approx([100])
+    for _ in ("scored", "read back"):
+        options = {"data": store, "protocol": "open-images", "samples": 1}
+        compared = sgg_jax.compare([run.path, saved], tmp_path / "c", **options)
+        assert compared.headline[-1] == "score_wtd"
+        for row in compared.rows:
+            value, low, high = row.interval("score_wtd")
+            assert low < value == pytest.approx(plain["score_wtd"]) and value < high

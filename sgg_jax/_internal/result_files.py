@@ -19,7 +19,8 @@ _STARTS: dict[Kind, bytes] = {
     "predictions": _OBJECTS + rb'[^\n]*?\],"box_scores":\[[^"]*\],"triples":\[',
     "uncertainty": _OBJECTS + rb'[^\n]*?\],"pairs":\[(\]|\{"subject":)',
     "report": (
-        rb"(predcls|sgcls|sgdet)[^\n]* images with |% Needs \\usepackage\{booktabs\}\.\r?\n"
+        rb"(predcls|sgcls|sgdet)[^\n]* images with "
+        rb"|% Needs \\usepackage\{booktabs(,graphicx)?\}\.\r?\n"
         rb"|model,source,metric,seeds,|<!doctype html>[^\0]{0,300}<title>Comparison</title>"
     ),
 }

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, get_args
 import sgg_jax
 from sgg_jax._internal.outputs import write_json
 from sgg_jax._internal.result_files import check_outputs
-from sgg_jax.cli.flags import add_model_flags, add_relation_nms, seeds
-from sgg_jax.config.schema import Baseline, ProtocolName, Subtract, Task
+from sgg_jax.cli.flags import add_model_flags, add_protocol_flags, seeds
+from sgg_jax.config.schema import Baseline, Subtract, Task
 
 if TYPE_CHECKING:
     from sgg_jax.evaluation.metrics import Evaluation
@@ -23,15 +23,7 @@ def main(parser: ArgumentParser, argv: Sequence[str]) -> None:
     source.add_argument("--workdir", metavar="RUN", help="a run folder, or `shipped`")
     source.add_argument("--predictions", metavar="FILE", help="one predicted graph per line")
     parser.add_argument("--zero-shot", metavar="FILE", help="a JSON list of zero-shot triples")
-    parser.add_argument("--vrd", type=int, metavar="K", help="VRD protocol: K predicates per pair")
-    parser.add_argument(
-        "--protocol",
-        choices=get_args(ProtocolName),
-        default="visual-genome",
-        type=str.lower,
-        help="open-images adds its metrics",
-    )
-    add_relation_nms(parser.add_argument)
+    add_protocol_flags(parser.add_argument)
     parser.add_argument("--per-predicate", action="store_true", help="print recall per predicate")
     parser.add_argument("--json", metavar="OUT", type=Path, help="also write the results as JSON")
     add = parser.add_argument_group("with --workdir").add_argument

@@ -4,7 +4,7 @@ from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from typing import Literal, get_args
 
-from sgg_jax.config.schema import EffectKind
+from sgg_jax.config.schema import EffectKind, ProtocolName
 
 _PREFIX = "--config."
 
@@ -25,7 +25,15 @@ def add_trust_code(add: Callable[..., Action]) -> Action:
     return add("--trust-code", action="store_true", help="allow the code in someone else's run")
 
 
-def add_relation_nms(add: Callable[..., Action]) -> None:
+def add_protocol_flags(add: Callable[..., Action]) -> None:
+    add("--vrd", type=int, metavar="K", help="VRD protocol: K predicates per pair")
+    add(
+        "--protocol",
+        choices=get_args(ProtocolName),
+        default="visual-genome",
+        type=str.lower,
+        help="open-images adds its metrics",
+    )
     add("--relation-nms", action="store_true", help="give near copies of a pair other predicates")
 
 

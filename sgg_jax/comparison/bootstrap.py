@@ -10,9 +10,17 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
+from sgg_jax.evaluation import open_images
 from sgg_jax.evaluation.matches import Matches
 from sgg_jax.evaluation.matching import UNMATCHED, Protocol
-from sgg_jax.evaluation.metrics import BY_PREDICATE, KS, Terms, harmonic_mean, recall_terms
+from sgg_jax.evaluation.metrics import (
+    BY_PREDICATE,
+    KS,
+    Evaluation,
+    Terms,
+    harmonic_mean,
+    recall_terms,
+)
 
 RESAMPLES = 2000
 CONFIDENCE = 95
@@ -46,13 +54,15 @@ class Recalls(NamedTuple):
 
 
 def resampled_recalls(
-    matches: Matches, protocol: Protocol, thirds: Int[np.ndarray, " predicates"], row: int
+    evaluation: Evaluation, protocol: Protocol, thirds: Int[np.ndarray, " predicates"], row: int
 ) -> Recalls:
     """Returns one run's resampled metrics, including mR for each of THIRDS, and `oR_gain`.
 
     `row` seeds the noise that is added for rare relations. All runs of a table row use the same
     noise, because more training seeds do not reduce the uncertainty that comes from the images.
     """
+    matches = evaluation.matches
+    assert matches is not None
     terms = _over_seeds(matches, protocol)
     widths = {name: len(thirds) if name in BY_PREDICATE else 1 for name in terms}
     columns = _resampled_columns(terms, widths, len(matches.image_ids))
@@ -67,7 +77,19 @@ def resampled_recalls(
             means[f"mR_{third}"] = columns["mR"][:, thirds == index].mean(axis=1)
     gain = means.pop("oR_gain")[:, 0]
     metrics = {f"{name}@{k}": v[:, i] for name, v in means.items() for i, k in enumerate(KS)}
-    return Recalls(metrics | {"oR_gain": gain}, columns["mR"][..., -1])
+    metrics |= {"oR_gain": gain, **_open_images_metrics(evaluation)}
+    return Recalls(metrics, columns["mR"][..., -1])
+
+
+def _open_images_metrics(evaluation: Evaluation) -> dict[str, Resampled]:
+    """Resamples the first inference seed's metrics, and centres them on the mean of all seeds."""
+    if (found := evaluation.candidates) is None:
+        return {}
+    values = np.vstack([found.metrics(times) for times in _draws(len(found.relations))])
+    return {
+        key: column - column[0] + evaluation.metrics[key]
+        for key, column in zip(open_images.KEYS, values.T, strict=True)
+    }
 
 
 def mean_over_runs(runs: Sequence[Recalls], random: np.random.Generator) -> Recalls:

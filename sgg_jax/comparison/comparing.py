@@ -1,251 +1,143 @@
 """Trains and scores what a comparison still lacks."""
 
-import logging
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from sgg_jax.comparison.bootstrap import THIRDS, mean_over_runs, resampled_recalls
-from sgg_jax.comparison.entries import Entry, plan_entries
+from sgg_jax.comparison import checks
+from sgg_jax.comparison.entries import Entry, PredictionsFile, Training, plan_entries
+from sgg_jax.comparison.jobs import train_side_by_side
 from sgg_jax.comparison.published import published_beside
-from sgg_jax.comparison.results import Comparison, Row
-from sgg_jax.comparison.scoring import Test, scored, scored_file
-from sgg_jax.config.plugins import TRAINING_ONLY
-from sgg_jax.config.schema import Effect, Settings, checked
-from sgg_jax.data.store.opening import open_store
-from sgg_jax.data.store.reading import Split
+from sgg_jax.comparison.results import Comparison, Row, Trial
+from sgg_jax.comparison.rows import Scorer
+from sgg_jax.comparison.scoring import Test, scored_file
+from sgg_jax.config.schema import ProtocolName, Task
 from sgg_jax.errors import SggError, located
+from sgg_jax.evaluation import open_images
 from sgg_jax.evaluation.matching import Protocol
-from sgg_jax.evaluation.metrics import KS, Evaluation, metric_names
 from sgg_jax.evaluation.seeds import checked_seeds
-from sgg_jax.runs.code import locator
-from sgg_jax.runs.folder import RunFolder
-from sgg_jax.runs.held_out import TrainingScenes
-from sgg_jax.runs.loading import load_run
-from sgg_jax.runs.run import Run
-from sgg_jax.training.starting import train
 
-_log = logging.getLogger(__name__)
 _SHOWN = "R@100", "mR@100", "F@100", "ngR@100", "zR@100", "A@100"
-_SHOWN_FOR_VRD = "predicate@50", "relationship@50", "relationship@100", "phrase@50", "phrase@100"
+_HEADLINE = "R@50", "R@100", "mR@50", "mR@100", "F@50", "F@100"
+_FOR_VRD = "predicate@50", "relationship@50", "relationship@100", "phrase@50", "phrase@100"
+_FOR_OPEN_IMAGES = "mR@50", *open_images.KEYS
 
 
 def compare(
     models: Sequence[str | Path],
     out: str | Path = "comparison",
     *,
+    names: Sequence[str] | None = None,
     seeds: Iterable[int] | None = None,
     changes: Mapping[str, Any] | None = None,
+    tasks: Sequence[str] | None = None,
+    sweep: Mapping[str, Sequence[Any]] | None = None,
+    rank_by: str | None = None,
+    jobs: int | None = None,
     data: str | Path | None = None,
     split: str = "test",
     effects: Sequence[str] | None = None,
     adjust: bool = False,
     metrics: Sequence[str] | None = None,
     vrd: int | None = None,
+    protocol: ProtocolName = "visual-genome",
     relation_nms: bool = False,
     samples: int = 10,
     trust_code: bool = False,
 ) -> Comparison:
-    """Each model is a run's folder, a predictions file, or `CONFIG[:PRESET][+KEY=VALUE...]`.
+    """Trains and scores several models over several seeds. Call it again to resume.
 
-    Configs get the `changes`, and are trained under each of `seeds`. Runs and scores are kept in
-    `out`, where the same call goes on from them. All are scored on `data`, or on their own stores.
-    `trust_code` is as for `load_run`.
+    The arguments that are not listed below are as for `Run.evaluate` and `load_run`.
+
+    Args:
+        models: Each is a run's folder, a predictions file, or `CONFIG[:PRESET][+KEY=VALUE...]`.
+            The first is the baseline.
+        out: The folder that keeps the runs and their scores.
+        names: What the tables call the models.
+        seeds: The training seeds of each config.
+        changes: New values for every config, by dotted key.
+        tasks: Each config is trained for all of these, in place of its own.
+        sweep: The values to try, by dotted key. Only each model's best point is scored on `split`.
+        rank_by: The validation metric that chooses that point. By default it is the config's own.
+        jobs: How many runs train at a time. By default, one for each device.
+        effects: There is a row for each, in place of the config's own.
+        adjust: Whether to add rows with logit adjustment.
+        metrics: The tables' columns.
+        samples: Predictions an image, for PUM's means and oracle recall.
     """
     folder = Path(out).expanduser()
-    chosen = None if seeds is None else checked_seeds(seeds)
+    if jobs is not None and jobs < 1:
+        raise SggError("--jobs must be at least 1")
+    if rank_by and not sweep:
+        raise SggError("--rank-by would be ignored without --sweep")
     with located("the samples"):
-        test = Test(data, split, vrd, len(checked_seeds(range(samples))), relation_nms)
-    files = {str(m): path for m in models if _is_predictions(path := Path(m).expanduser())}
-    if not (others := [model for model in models if str(model) not in files]):
-        raise SggError("give at least one config or run, whose task and scenes the files share")
-    entries = plan_entries(others, folder / "runs", chosen, changes or {}, trust_code)
-    protocol = Protocol(entries[0].settings.task, vrd, relation_nms=relation_nms)
-    shown = _checked_metrics(metrics, protocol)
-    effects_of = [_effects(entry, effects) for entry in entries]
-    scenes = _shared_split(entries, test, adjust)
-    _check_finished_runs(entries, scenes, test, trust_code)
-
-    of_files = {name: scored_file(path, scenes, protocol, test) for name, path in files.items()}
-
-    rows: list[Row] = []
-    features: dict[str, None] = {}
-    for entry, kinds in zip(entries, effects_of, strict=True):
-        variants: dict[tuple[str, bool], list[tuple[float, Evaluation]]] = {}
-        for run in _runs(entry, trust_code):
-            entry.parts = run.parts
-            if not features:
-                counts = _training_counts(run, scenes)
-            features[str(run.features)] = None
-            for kind in kinds:
-                for is_adjusted, variant in _variants(run, kind, test, adjust).items():
-                    evaluation = scored(variant, kind, test, folder / "scores")
-                    variants.setdefault((kind, is_adjusted), []).append(
-                        (variant.strength(), evaluation)
-                    )
-        rows += [
-            _row(entry.name, entry, *key, found, protocol, counts)
-            for key, found in variants.items()
-        ]
-    _warn_of_other_rules(entries)
-    published = published_beside([(row.settings, row.effect) for row in rows], scenes, protocol)
-    for name, evaluation in of_files.items():
-        row = _row(name, None, "none", False, [(0, evaluation)], protocol, counts)
-        rows.insert(0 if name == str(models[0]) else len(rows), row)
-    return Comparison(
-        rows,
-        published,
-        [key for key in shown if metrics or any(key in row.by_seed for row in rows)],
-        protocol,
-        split,
-        data,
-        list(features),
-        scenes.vocabulary.predicates,
-        counts,
-    )
-
-
-def _is_predictions(path: Path) -> bool:
-    return path.is_file() and path.suffix not in ("", ".py")
-
-
-def _runs(entry: Entry, trust_code: bool) -> Iterator[Run]:
-    """Trains or loads each seed's run."""
-    codes = []
-    for path, config in entry.runs.items():
-        _log.info("%s: %s", entry.name, path)
-        run = load_run(path, trust_code=trust_code) if config is None else train(config, path)
-        codes.append(RunFolder(path).code(run.training_scenes.record))
-        if edited := codes[0].changed_in(codes[-1]):
-            raise SggError(
-                f"{path}: its {edited[0]} was edited after the first seed of {entry.name}"
-            )
-        yield run
-
-
-def _check_finished_runs(
-    entries: Sequence[Entry], scenes: Split, test: Test, trust_code: bool
-) -> None:
-    """Finds, before anything trains, a run that may not be loaded or has seen the test scenes."""
-    for path in (path for entry in entries for path, config in entry.runs.items() if not config):
-        folder = RunFolder(path)
-        record = folder.record()
-        with located(path):
-            for kind, reference in folder.code(record).references.items():
-                if kind not in TRAINING_ONLY:
-                    locator(path, trust_code)(kind, reference)
-        with located(f"the {test.split} split"):
-            TrainingScenes.of(folder, record).check_held_out(scenes, own_store=test.data is None)
-
-
-def _warn_of_other_rules(entries: Sequence[Entry]) -> None:
-    """Models that were given different rules are compared, but not silently."""
-    rules: dict[str, list[str]] = {}
+        checked_seeds(range(samples))
+    asked = list(dict.fromkeys(task.lower() for task in tasks or ()))
+    chosen = None if seeds is None else checked_seeds(seeds)
+    training = Training(folder / "runs", chosen, changes or {}, asked, sweep or {})
+    planned = plan_entries(models, training, names, trust_code)
+    entries = [entry for entry in planned if isinstance(entry, Entry)]
+    present = [task for task in get_args(Task) if any(entry.task == task for entry in entries)]
+    protocols = [Protocol(task, vrd, protocol, relation_nms) for task in present]
+    own = _FOR_OPEN_IMAGES if protocol == "open-images" else _FOR_VRD if vrd else ()
+    columns = checks.checked_metrics(metrics, protocols) if metrics else own
+    rank_by = rank_by and checks.checked_metrics([rank_by], protocols)[0]
     for entry in entries:
-        settings = entry.settings
-        if entry.parts.learns:
-            effect = settings.validation.effect or settings.effect
-            rule = f"{settings.validation.metric} with the effect {effect!r}"
-            rules.setdefault(rule, []).append(entry.name)
-    if len(rules) > 1:
-        listed = "; ".join(f"{', '.join(names)} by {rule}" for rule, names in rules.items())
-        _log.warning("the checkpoints were chosen by different rules: %s", listed)
+        checks.checked_effects(entry, effects)
+
+    scorers = {}
+    for rules in protocols:
+        test = Test(data, split, rules, samples)
+        of_task = [entry for entry in entries if entry.task == rules.task]
+        scenes = checks.shared_split(of_task, test, adjust)
+        checks.check_finished_runs(of_task, scenes, test, trust_code)
+        for points in _sweeps(of_task):
+            with located("a sweep is ranked on validation data"):
+                checks.shared_split(points, test._replace(data=None, split="val"))
+        scorers[rules.task] = Scorer(test, scenes, folder / "scores", trust_code)
+    files = [
+        (file, scored_file(file.path, scorers[file.task].scenes, scorers[file.task].test))
+        for file in planned
+        if isinstance(file, PredictionsFile)
+    ]
+
+    train_side_by_side({p: job for entry in entries for p, job in entry.runs.items() if job}, jobs)
+    trials: list[Trial] = []
+    swept = {entry for points in _sweeps(entries) for entry in points}
+    winners = [entry for entry in entries if entry not in swept]
+    for points in _sweeps(entries):
+        metric = rank_by or _own_metric(points[0], adjust)
+        tried = [(scorers[entry.task].trial(entry, metric, adjust), entry) for entry in points]
+        tried.sort(key=lambda one: -np.mean(one[0].scores))
+        trials += [trial for trial, _ in tried]
+        winners.append(tried[0][1])
+    rows: list[Row] = []
+    for entry in winners:
+        rows += scorers[entry.task].rows(entry, checks.checked_effects(entry, effects), adjust)
+    checks.warn_of_other_rules(winners)
+    published = []
+    for task, scorer in scorers.items():
+        measured = [(row.settings, row.effect) for row in rows if row.protocol.task == task]
+        published += published_beside(measured, scorer.scenes, scorer.test.protocol)
+    rows += [scorers[file.task].file_row(file, evaluation) for file, evaluation in files]
+    order = [entry.name for entry in planned]
+    rows.sort(key=lambda row: (present.index(row.protocol.task), order.index(row.model)))
+    shown, headline = list(columns or _SHOWN), list(columns or _HEADLINE)
+    shown = [key for key in shown if any(key in row.by_seed for row in rows)]
+    return Comparison(rows, published, shown, headline, split, data, trials)
 
 
-def _checked_metrics(metrics: Sequence[str] | None, protocol: Protocol) -> list[str]:
-    names = [*metric_names(protocol), "F", *(f"mR_{third}" for third in THIRDS)]
-    known = {f"{name}@{k}".casefold(): f"{name}@{k}" for name in names for k in KS}
-    known["or_gain"] = "oR_gain"
-    for key in metrics or ():
-        if key.casefold() not in known:
-            raise SggError(
-                f"unknown metric {key!r}; choose oR_gain, or one of {', '.join(names)} "
-                "with @20, @50 or @100"
-            )
-    wanted = metrics or (_SHOWN_FOR_VRD if protocol.vrd else _SHOWN)
-    return list(dict.fromkeys(known[key.casefold()] for key in wanted if key.casefold() in known))
+def _sweeps(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """Returns the points of each model and task that has several."""
+    groups: dict[tuple[str, str], list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault((entry.name, entry.task), []).append(entry)
+    return [points for points in groups.values() if len(points) > 1]
 
 
-def _effects(entry: Entry, asked: Sequence[str] | None) -> list[str]:
-    """Where "none" is among those asked for, it serves a model that can have no other."""
-    kinds = list(dict.fromkeys(kind.lower() for kind in asked or [entry.settings.effect]))
-    effects = [Effect(checked({"effect": kind}, Settings).effect) for kind in kinds]
-    with located(entry.name):
-        if not entry.parts.has_effects and "none" in kinds:
-            return ["none"]
-        for effect in effects:
-            entry.parts.check_effect(effect)
-    return kinds
-
-
-def _shared_split(entries: Sequence[Entry], test: Test, adjust: bool) -> Split:
-    """Stores may differ in their features, but a paired comparison needs the same scenes."""
-    splits = {}
-    for source in dict.fromkeys(test.data or entry.settings.data for entry in entries):
-        with open_store(source, entries[0].settings.task == "sgdet") as store:
-            splits[store.name] = store[test.split]
-            if adjust and not test.data and "val" not in store.splits:
-                raise SggError(f"{store.name}: has no 'val' split to choose the adjustment on")
-    (first, scenes), *others = splits.items()
-    expected = _annotations(scenes) if others else None
-    for name, other in others:
-        if other.vocabulary != scenes.vocabulary or _annotations(other) != expected:
-            raise SggError(
-                f"{first} and {name} differ in their {test.split} scenes or classes; "
-                "give --data STORE to score all models on one"
-            )
-    return scenes
-
-
-def _annotations(split: Split) -> set[tuple[object, ...]]:
-    return {(str(s.image_id), s.labels.tobytes(), s.relations.tobytes()) for s in split.scenes()}
-
-
-def _training_counts(run: Run, scenes: Split) -> np.ndarray:
-    """Of the split's predicates. For an imported checkpoint, the split's own counts stand in."""
-    own = run.vocabulary.predicate_index.renumbering(scenes.vocabulary.predicates)[1:]
-    counts = np.r_[0, run.statistics.predicate_counts][own]
-    return counts if counts.any() else scenes.predicate_counts()
-
-
-def _variants(run: Run, effect: str, test: Test, adjust: bool) -> dict[bool, Run]:
-    """The run without adjustment, and with it where it or the caller asks."""
-    variants = {False: run.adjusted(0)}
-    if run.config.adjustment.enabled:
-        variants[True] = run.adjusted(run.strength(effect, test.data))
-    elif adjust:
-        variants[True] = run.adjusted(run.adjusted("auto", effect, test.data).strength(effect))
-    return variants
-
-
-def _row(
-    model: str,
-    entry: Entry | None,
-    effect: str,
-    is_adjusted: bool,
-    found: Sequence[tuple[float, Evaluation]],
-    protocol: Protocol,
-    counts: np.ndarray,
-) -> Row:
-    words = [model, *[effect.upper()] * (effect != "none"), *["adjusted"] * is_adjusted]
-    words += ["relation NMS"] * protocol.relation_nms
-    name, (strengths, evaluations) = ", ".join(words), map(list, zip(*found, strict=True))
-    thirds = np.argsort(np.argsort(-counts, kind="stable")) * len(THIRDS) // len(counts)
-    seed = zlib.crc32(f"row {name}".encode())
-    each = [resampled_recalls(one.matches, protocol, thirds, seed) for one in evaluations]
-    # Rows of one model share its runs, and so share their draws of them.
-    random = np.random.default_rng(zlib.crc32(model.encode()))
-    return Row(
-        name,
-        model,
-        effect,
-        list(entry.runs) if entry else [],
-        strengths if is_adjusted else None,
-        entry.parts if entry else None,
-        evaluations,
-        {key: [float(one.metrics[key][0]) for one in each] for key in each[0].metrics},
-        mean_over_runs(each, random),
-    )
+def _own_metric(entry: Entry, adjust: bool) -> str:
+    settings = entry.settings
+    is_adjusted = adjust or settings.adjustment.enabled
+    return settings.adjustment.metric if is_adjusted else settings.validation.metric

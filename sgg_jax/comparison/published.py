@@ -13,6 +13,7 @@ class Published(NamedTuple):
     name: str
     source: str
     metrics: dict[str, float]
+    task: Task = "predcls"
 
 
 _TANG, _TDE = "Scene-Graph-Benchmark.pytorch", "Tang et al., 2020"
@@ -104,6 +105,7 @@ def published_beside(
             name + ", relation NMS" * protocol.relation_nms,
             source,
             dict(zip(_COLUMNS[source], table[name][task], strict=True)),
+            protocol.task,
         )
         for name in dict.fromkeys(_described(*model) for model in models)
         for source, table in _VG150.items()

@@ -1,12 +1,13 @@
 """Evaluates a run once, and keeps the result so that a comparison can go on after a stop."""
 
 import hashlib
+import itertools
 import logging
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import msgspec
@@ -19,6 +20,7 @@ from sgg_jax.errors import SggError
 from sgg_jax.evaluation.matches import Matches
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation
+from sgg_jax.evaluation.open_images import Candidates
 from sgg_jax.evaluation.prediction_files import paired
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
 from sgg_jax.runs.run import Run
@@ -27,41 +29,47 @@ _log = logging.getLogger(__name__)
 
 
 class Test(NamedTuple):
-    """What every run is scored on."""
+    """What every model of one task is scored on."""
 
     data: str | Path | None  # each run's own store, unless given
     split: str
-    vrd: int | None
+    protocol: Protocol
     samples: int  # predictions an image, for oracle recall
-    relation_nms: bool
 
 
 def scored(run: Run, effect: str, test: Test, folder: Path) -> Evaluation:
     """Returns the evaluation with its matches. An unadjusted run also gets its curve."""
-    path = folder / f"{_digest(run, effect, test)}.npz"
+    path, protocol = folder / f"{_digest(run, effect, test)}.npz", test.protocol
+    kinds: dict[str, Any] = {"matches": Matches}
+    if protocol.name == "open-images":
+        kinds["candidates"] = Candidates
+    names = {name: [f"{name}.{key}" for key in kind._fields] for name, kind in kinds.items()}
     with suppress(FileNotFoundError, SggError):  # a damaged file is computed again
-        arrays = read_arrays(path, ["evaluation", *Matches._fields])
+        arrays = read_arrays(path, ["evaluation", *itertools.chain(*names.values())])
         evaluation = msgspec.json.decode(arrays["evaluation"].tobytes(), type=Evaluation)
-        return replace(evaluation, matches=Matches(*(arrays[k] for k in Matches._fields)))
+        return replace(evaluation, **{n: kinds[n](*map(arrays.get, names[n])) for n in kinds})
     evaluation = run.evaluate(
         test.split,
         data=test.data,
         effect=effect,
-        vrd=test.vrd,
-        relation_nms=test.relation_nms,
+        vrd=protocol.vrd,
+        protocol=protocol.name,
+        relation_nms=protocol.relation_nms,
         seeds=range(test.samples),
         curve=not run.adjustment and bool(run.statistics.predicate_counts.any()),
         matches=True,
     )
-    assert evaluation.matches is not None
-    summary = np.frombuffer(msgspec.json.encode(replace(evaluation, matches=None)), np.uint8)
-    write_arrays(path, {"evaluation": summary, **evaluation.matches._asdict()})
+    summary = msgspec.json.encode(replace(evaluation, matches=None, candidates=None))
+    stored = {"evaluation": np.frombuffer(summary, np.uint8)}
+    for name, keys in names.items():
+        stored.update(zip(keys, getattr(evaluation, name), strict=True))
+    write_arrays(path, stored)
     return evaluation
 
 
-def scored_file(path: Path, scenes: Split, protocol: Protocol, test: Test) -> Evaluation:
+def scored_file(path: Path, scenes: Split, test: Test) -> Evaluation:
     """Returns a predictions file's evaluation, with its matches."""
-    classes, name = scenes.vocabulary, f"the {test.split} split"
+    classes, name, protocol = scenes.vocabulary, f"the {test.split} split", test.protocol
     indices = classes.object_index, classes.predicate_index
     pairs = paired(path, scenes.scenes(), name, classes, protocol, indices)
     samples = ((scene, Samples([graph])) for scene, graph in pairs)

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from sgg_jax.config.plugins import KEYS
 from sgg_jax.config.schema import OPEN_SECTIONS, Settings, checked, flattened, replaced
 from sgg_jax.errors import SggError
 from sgg_jax.models.assembly import Parts
@@ -41,8 +42,7 @@ def checked_settings(values: Mapping[str, Any], inherited: Collection[str] = ())
     """
     settings, defaults = checked(values, Settings), flattened(Settings())
     parts = Parts(settings)
-    sections = {name: _with_options(parts, name, inherited) for name in OPEN_SECTIONS}
-    settings = replace(settings, **sections)
+    settings = _with_read_options(parts, inherited)
     while ignored := {
         key: reason
         for key, reason in _ignored(settings, parts)
@@ -51,6 +51,8 @@ def checked_settings(values: Mapping[str, Any], inherited: Collection[str] = ())
         for key in [key for key in ignored if key not in inherited]:
             raise SggError(f"{key} = {flattened(settings)[key]!r} would be ignored: {ignored[key]}")
         settings = replaced(settings, {key: defaults[key] for key in ignored})
+        if ignored.keys() & KEYS.values():  # a part that is dropped takes its settings with it
+            settings = _with_read_options(Parts(settings), flattened(settings))
     if settings.task == "sgdet" and settings.validation.metric.startswith("A@"):
         raise SggError(
             f"validation.metric = {settings.validation.metric!r} needs the true boxes, which SGDet "
@@ -70,6 +72,11 @@ def _hint(key: str, known: Collection[str]) -> str:
     close = [other for other in known if other.rpartition(".")[2] == name]
     close += difflib.get_close_matches(key, known, n=1, cutoff=0.75)
     return f"did you mean {close[0]!r}?" if close else ""
+
+
+def _with_read_options(parts: Parts, inherited: Collection[str]) -> Settings:
+    sections = {name: _with_options(parts, name, inherited) for name in OPEN_SECTIONS}
+    return replace(parts.settings, **sections)
 
 
 def _with_options(parts: Parts, name: str, inherited: Collection[str]) -> Any:

@@ -83,6 +83,13 @@ def overridden(config: ConfigDict, overrides: Changes) -> ConfigDict:
     return config
 
 
+def overridden_where_read(config: ConfigDict, overrides: Changes) -> ConfigDict:
+    """As `overridden`, but a key that the model does not read is dropped, and is no error."""
+    values = flattened(overridden(config, overrides).to_dict())
+    _inherited(config).update({key: values[key] for key in overrides})
+    return config
+
+
 def _inherited(config: ConfigDict) -> dict[str, Any]:
     """Returns the values that came with the config's file. A later change may make them unused."""
     return vars(config).setdefault("_inherited", {})

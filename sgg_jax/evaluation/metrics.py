@@ -13,7 +13,7 @@ from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.matches import Matches
 from sgg_jax.evaluation.matching import Protocol, Rank, Ranks, match
 from sgg_jax.evaluation.objects import ObjectTotals
-from sgg_jax.evaluation.open_images import OpenImagesTotals
+from sgg_jax.evaluation.open_images import Candidates, OpenImagesTotals
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
 KS = (20, 50, 100)
@@ -38,6 +38,8 @@ class Evaluation:
     objects: dict[str, float] | None = None  # "accuracy" in SGCls, and "mAP@0.5" in SGDet
     adjustment_curve: list[dict[str, float]] | None = None  # each point has its "strength"
     matches: Matches | None = field(default=None, repr=False)
+    # With `matches` under the Open Images protocol, those of the first seed.
+    candidates: Candidates | None = field(default=None, repr=False)
     # The rest is present when seeds are given. `metrics` and `per_predicate` are then means.
     seeds: list[int] | None = None
     std: dict[str, float] | None = None
@@ -162,7 +164,7 @@ class Totals:
             for name in metric_names(protocol)
         }
         self._without_triples = 0
-        self._open_images = OpenImagesTotals() if protocol.name == "open-images" else None
+        self.open_images = OpenImagesTotals() if protocol.name == "open-images" else None
 
     def unseen(self, found: Ranks) -> Bool[np.ndarray, " relations"]:
         if self._zero_shot is None:
@@ -170,9 +172,9 @@ class Totals:
         return self._zero_shot.holds(found.classes)
 
     def add(self, scenes: Sequence[Scene], graphs: Sequence[Graph], found: Ranks) -> None:
-        if self._open_images:
+        if self.open_images:
             for scene, graph in zip(scenes, graphs, strict=True):
-                self._open_images.add(scene, graph)
+                self.open_images.add(scene, graph)
         self._without_triples += sum(len(graph.triples) == 0 for graph in graphs)
         for name, terms in recall_terms(found, self._protocol, self.unseen(found)).items():
             self._means[name].add(terms)
@@ -193,7 +195,7 @@ class Totals:
         }
         values["F"] = harmonic_mean(values["R"], values["mR"])
         metrics = {key: v for name, row in values.items() for key, v in _by_k(name, row).items()}
-        metrics |= self._open_images.result() if self._open_images else {}
+        metrics |= self.open_images.result() if self.open_images else {}
         rows = zip(
             self._means["mR_pooled"].counts.tolist(), self._means["mR"].percent(), strict=True
         )

@@ -86,10 +86,12 @@ def evaluate_samples(
     recall, from_softmax = oracle.percent(), drawn.percent()
     assert recall is not None
     *cut, uncut = recall.tolist()
+    open_images = totals[0].open_images
     return replace(
         result,
         objects=objects.result(),
         matches=Matches.joined(kept) if matches else None,
+        candidates=open_images.candidates() if matches and open_images else None,
         seeds=list(seeds),
         oracle_recall=uncut,
         oracle_recall_at={f"oR@{k}": row for k, row in zip(KS, cut, strict=True)},

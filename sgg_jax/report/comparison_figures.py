@@ -1,6 +1,7 @@
 """Figures of a comparison. Each function returns a Matplotlib figure."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -9,8 +10,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from sgg_jax.comparison.bootstrap import CONFIDENCE, Interval
-from sgg_jax.comparison.results import Comparison
-from sgg_jax.report.style import BLUE, GREY, RED, coloured, panels, shortened, styled
+from sgg_jax.comparison.results import Comparison, Row
+from sgg_jax.errors import SggError
+from sgg_jax.report.style import BLUE, GREY, RED, Look, looks, panels, shortened, styled
 from sgg_jax.runs.curves import logged_curves
 
 _MOST_PREDICATES = 100
@@ -22,21 +24,34 @@ def _legend(figure: Figure, entries: dict[str, Artist]) -> None:
     figure.legend(entries.values(), names, loc="outside right upper")
 
 
+def _looks(comparison: Comparison) -> dict[str, Look]:
+    """Returns each row's look. An adjusted row shares that of its plain one."""
+    if len(comparison.tasks) > 1:
+        raise SggError("a figure shows one task; choose it first, with `of_task`")
+    found = looks((row.model, row.effect) for row in comparison.rows)
+    return {row.name: found[row.model, row.effect] for row in comparison.rows}
+
+
+def _mark(row: Row, look: Look) -> dict[str, Any]:
+    fill = "white" if row.adjustments else look.colour
+    return {"marker": look.mark, "color": look.colour, "markerfacecolor": fill, "linestyle": ""}
+
+
 @styled
 def metrics_side_by_side(comparison: Comparison, metrics: Sequence[str] | None = None) -> Figure:
     """Draws a panel per metric, with each row's mean, its interval, and a tick per seed."""
     rows, keys = comparison.rows, metrics or comparison.metrics
-    colour = coloured(row.name for row in rows)
+    look = _looks(comparison)
     figure, grid = panels(len(keys), 3, 0.75 + 0.27 * len(rows), sharey=True)
     for axes, key in zip(grid, keys, strict=True):
         for place, row in enumerate(rows):
             if key not in row.by_seed:
                 continue
             mean, low, high = row.interval(key)
-            tint = colour[row.name]
+            tint = look[row.name].colour
             axes.plot([low, high], [place] * 2, color=tint, lw=6, alpha=0.3, solid_capstyle="butt")
             axes.plot(row.by_seed[key], [place] * len(row.evaluations), "|", color=tint, ms=10)
-            axes.plot(mean, place, "o", color=tint, ms=5)
+            axes.plot(mean, place, **_mark(row, look[row.name]), ms=5)
             axes.annotate(
                 f"{mean:.1f}", (high, place), (7, 0), textcoords="offset points", va="center"
             )
@@ -50,7 +65,8 @@ def metrics_side_by_side(comparison: Comparison, metrics: Sequence[str] | None =
 @styled
 def predicate_gain(comparison: Comparison, row: str, baseline: str | None = None) -> Figure:
     """Draws each predicate's gain in R@100 over the baseline, most frequent in training first."""
-    new, old = comparison[row], comparison[baseline] if baseline else comparison.rows[0]
+    new = comparison[row]
+    old = comparison[baseline] if baseline else comparison.baseline_of(new) or new
     counted = new.evaluations[0].per_predicate
     tested = np.flatnonzero([counted[name].relations for name in comparison.predicates])
     commonest_first = np.argsort(-comparison.training_counts[tested], kind="stable")
@@ -75,7 +91,7 @@ def predicate_gain(comparison: Comparison, row: str, baseline: str | None = None
 def oracle_recall(comparison: Comparison) -> Figure:
     """Draws oracle recall against M, for M predictions and for M samples from the softmax."""
     rows = [row for row in comparison.rows if not row.adjustments]
-    colour, entries = coloured(row.name for row in comparison.rows), dict[str, Artist]()
+    look, entries = _looks(comparison), dict[str, Artist]()
     titles = {"oracle_recall": "M predictions", "softmax_oracle_recall": "M draws from the softmax"}
     titles = {k: v for k, v in titles.items() if any(getattr(r.evaluations[0], k) for r in rows)}
     figure, grid = panels(len(titles), 2, max(3.4, 0.22 * len(rows)))
@@ -83,8 +99,8 @@ def oracle_recall(comparison: Comparison) -> Figure:
         for row in rows:
             if getattr(row.evaluations[0], field):
                 each = np.array([getattr(one, field) for one in row.evaluations])
-                counts, tint = np.arange(each.shape[1]) + 1, colour[row.name]
-                [entries[row.name]] = axes.plot(counts, each.mean(axis=0), "o-", color=tint, ms=3)
+                counts, (tint, mark, dashes) = np.arange(each.shape[1]) + 1, look[row.name]
+                [entries[row.name]] = axes.plot(counts, each.mean(0), mark + dashes, c=tint, ms=3)
                 axes.fill_between(counts, each.min(0), each.max(0), color=tint, alpha=0.15, lw=0)
         axes.set(title=title, xlabel="M", ylabel="oracle recall")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -121,16 +137,23 @@ def training_curves(comparison: Comparison) -> Figure:
     """Draws the loss and the validation recalls, with a line for each seed."""
     titles = {"train/loss": "loss", "val/R@100": "validation R@100"}
     titles["val/mR@100"] = "validation mR@100"
-    colour, entries = coloured(row.name for row in comparison.rows), dict[str, Artist]()
+    look, entries = _looks(comparison), dict[str, Artist]()
     models = {row.model: row for row in reversed(comparison.rows)}
+    logged = {
+        row.name: list(map(logged_curves, row.runs))
+        for row in comparison.rows
+        if row is models[row.model]
+    }
+    names = {name for each in logged.values() for curves in each for name in curves}
+    titles = {name: title for name, title in titles.items() if name in names} or titles
     figure, grid = panels(len(titles), 3, max(3.2, 0.22 * len(models)))
-    for row in sorted(models.values(), key=lambda row: list(colour).index(row.name)):
-        for curves in map(logged_curves, row.runs):
+    for row, each in logged.items():
+        tint, _, dashes = look[row]
+        for curves in each:
             for axes, name in zip(grid, titles, strict=True):
                 if curve := curves.get(name):
-                    style = ".-" if len(curve) < 10 else "-"
-                    points = list(curve), list(curve.values())
-                    [entries[row.model]] = axes.plot(*points, style, color=colour[row.name], lw=1)
+                    points = list(curve), list(curve.values()), "." * (len(curve) < 10) + dashes
+                    [entries[comparison[row].model]] = axes.plot(*points, color=tint, lw=1)
     # The axis ignores the first steps, whose high loss would make the rest look flat.
     if later := [y[len(y) // 20 :] for y in (np.array(line.get_ydata()) for line in grid[0].lines)]:
         low, high = min(map(min, later)), max(map(max, later))
@@ -146,18 +169,17 @@ def training_curves(comparison: Comparison) -> Figure:
 @styled
 def trade_off(comparison: Comparison) -> Figure:
     """Draws recall against mean recall, with a line per model over the adjustment strengths."""
-    colour, entries = coloured(row.name for row in comparison.rows), dict[str, Artist]()
+    look, entries = _looks(comparison), dict[str, Artist]()
     figure, [axes] = panels(1, 1, max(4.6, 0.22 * len(comparison.rows)))
     for row in comparison.rows:
-        tint, (x, y) = colour[row.name], map(row.interval, ("R@100", "mR@100"))
+        (tint, _, dashes), (x, y) = look[row.name], map(row.interval, ("R@100", "mR@100"))
         if row.evaluations[0].adjustment_curve and not row.adjustments:
             curves = [one.adjustment_curve or [] for one in row.evaluations]
             points = np.mean([[(p["R@100"], p["mR@100"]) for p in curve] for curve in curves], 0)
-            axes.plot(*points.T, ".-", color=tint, lw=1, ms=4, alpha=0.7)
+            axes.plot(*points.T, f".{dashes}", color=tint, lw=1, ms=4, alpha=0.7)
         axes.plot([x.low, x.high], [y.value] * 2, [x.value] * 2, [y.low, y.high], color=tint, lw=1)
-        marker = "D" if row.adjustments else "o"
-        [entries[row.name]] = axes.plot(x.value, y.value, marker, color=tint, mec="white", ms=8)
-    for name, _, metrics in comparison.published:
+        [entries[row.name]] = axes.plot(x.value, y.value, **_mark(row, look[row.name]), ms=7)
+    for name, _, metrics, _ in comparison.published:
         if {"R@100", "mR@100"} <= metrics.keys():
             place = metrics["R@100"], metrics["mR@100"]
             axes.plot(*place, "x", color="black")

@@ -1,144 +1,186 @@
-"""A comparison's tables, as text, Markdown, LaTeX and CSV. Names are escaped in each."""
+"""A comparison's tables, as rows of text."""
 
-import csv
-import io
-import re
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
 from typing import NamedTuple
 
-import jinja2
+import numpy as np
 
-from sgg_jax.comparison.bootstrap import CONFIDENCE, RESAMPLES, Interval
+from sgg_jax.comparison.bootstrap import CONFIDENCE, RESAMPLES
 from sgg_jax.comparison.results import Comparison, Row
-from sgg_jax.report.tables import aligned
+from sgg_jax.config.schema import Task, flattened
 
-_ABSENT = "n/a"
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
-    | {"[": "{[}", "*": "{*}", "\n": " "}  # after a row's end, LaTeX would take these for options
-)
+TASK_NAMES = {"predcls": "PredCls", "sgcls": "SGCls", "sgdet": "SGDet"}
+_ABSENT, _NMS = "n/a", ", relation NMS"
 
 
 class Table(NamedTuple):
+    key: str  # one word, for a label
     caption: str
     rows: list[list[str]]  # the heading is first
 
 
+class Score(NamedTuple):
+    text: str
+    is_best: bool = False
+
+
+class PaperTable(NamedTuple):
+    """The tasks side by side. A cell holds one metric at each K."""
+
+    caption: str
+    headings: dict[str, list[str]]  # by task
+    measured: list[tuple[str, list[list[Score]]]]
+    published: list[tuple[str, list[list[Score]]]]
+
+
 def subject(comparison: Comparison) -> str:
-    protocol = comparison.protocol
-    per_pair = f", k = {protocol.vrd} predicates a pair" if protocol.vrd else ""
-    return (
-        f"{protocol.task}{per_pair}, on {comparison.images:,} {comparison.split} images "
-        f"with {' and '.join(comparison.features)}"
-    )
+    return f"{', '.join(comparison.tasks)}, {_scenes(comparison)}"
+
+
+def _scenes(comparison: Comparison) -> str:
+    features, vrd = " and ".join(comparison.features), comparison.protocol.vrd
+    per_pair = f", at k = {vrd} predicates a pair" if vrd else ""
+    return f"on {comparison.images:,} {comparison.split} images with {features}{per_pair}"
+
+
+def paper_table(comparison: Comparison) -> PaperTable:
+    """Returns the table that papers print. Only measured rows compete for the best score."""
+    means = {
+        (row.name, row.protocol.task, key): row.interval(key).value
+        for row in comparison.rows
+        for key in comparison.headline
+        if key in row.by_seed
+    }
+    best: dict[tuple[str, str], float] = {}
+    for (_, task, key), value in means.items():
+        best[task, key] = max(round(value, 1), best.get((task, key), 0))
+    columns = {
+        task: _by_metric([key for key in comparison.headline if (task, key) in best])
+        for task in comparison.tasks
+    }
+
+    def lines(
+        values: dict[tuple[str, Task, str], float], competes: bool
+    ) -> Iterator[tuple[str, list[list[Score]]]]:
+        def score(name: str, task: Task, key: str) -> Score:
+            if (value := values.get((name, task, key))) is None:
+                return Score("–")
+            return Score(f"{value:.1f}", competes and round(value, 1) == best[task, key])
+
+        for name in dict.fromkeys(name for name, _, _ in values):
+            cells = [[score(name, t, key) for key in keys] for t in columns for keys in columns[t]]
+            yield name.replace(_NMS, "†"), cells
+
+    quoted = {
+        (f"{one.name} (published: {one.source})", one.task, key): value
+        for one in comparison.published
+        for key, value in one.metrics.items()
+    }
+    seeds = sorted({len(row.runs) for row in comparison.rows if row.parts and row.parts.learns})
+    counted = " to ".join(map(str, dict.fromkeys(seeds[:1] + seeds[-1:])))
+    over = f", as means over {counted} seeds" * (max(seeds, default=1) > 1)
+    caption = f"Results {_scenes(comparison)}, in percent{over}. The best is in bold"
+    caption += ". † With relation NMS" * comparison.protocol.relation_nms
+    headings = {
+        TASK_NAMES[task]: [
+            "/".join([first, *(key.partition("@")[2] for key in others)]) for first, *others in keys
+        ]
+        for task, keys in columns.items()
+        if keys
+    }
+    measured = list(lines(means, competes=len({name for name, _, _ in means}) > 1))
+    return PaperTable(caption, headings, measured, list(lines(quoted, competes=False)))
+
+
+def _by_metric(keys: Sequence[str]) -> list[list[str]]:
+    return [list(same) for _, same in itertools.groupby(keys, lambda key: key.partition("@")[0])]
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    baseline, *others = rows = comparison.rows
-    keys = comparison.metrics
+    """Returns the tables with error bars, for a comparison in one task."""
+    rows, keys = comparison.rows, comparison.metrics
 
     def spread(row: Row, key: str) -> str:
-        std = row.std(key)
-        return f"{row.interval(key).value:.2f}" + ("" if std is None else f" ± {std:.2f}")
+        return _spread(row.by_seed[key])
 
     def span(row: Row, key: str) -> str:
         return "{1:.2f} to {2:.2f}".format(*row.interval(key))
 
     def gain(row: Row, key: str) -> str:
-        return _difference(row.gain_over(baseline, key)) if key in baseline.by_seed else _ABSENT
+        if (baseline := comparison.baseline_of(row)) is None or key not in baseline.by_seed:
+            return _ABSENT
+        found = row.gain_over(baseline, key)
+        text = "{:+z.2f} ({:+z.2f} to {:+z.2f})".format(*found).replace("-", "−")
+        return text + "*" * found.excludes_zero
 
     def cells(row: Row, cell: Callable[[Row, str], str]) -> list[str]:
         return [cell(row, key) if key in row.by_seed else _ABSENT for key in keys]
 
     means = [[row.name, str(len(row.evaluations)), *cells(row, spread)] for row in rows]
-    for name, source, metrics in comparison.published:
-        listed = (f"{metrics[key]:g}" if key in metrics else _ABSENT for key in keys)
-        means.append([f"{name} (published: {source})", _ABSENT, *listed])
+    for one in comparison.published:
+        listed = (f"{one.metrics[key]:g}" if key in one.metrics else _ABSENT for key in keys)
+        means.append([f"{one.name} (published: {one.source})", _ABSENT, *listed])
+    gains = [[r.name, b.name, *cells(r, gain)] for r in rows if (b := comparison.baseline_of(r))]
+    strengths = [[r.name, ", ".join(map(str, r.adjustments))] for r in rows if r.adjustments]
     made = [
         Table(
-            "Mean ± standard deviation over seeds, in percent", [["model", "seeds", *keys], *means]
+            "sweep",
+            "The sweep on validation data, best first. The other tables have each model's best",
+            [["model", "settings", "metric", "score"], *_trials(comparison)],
         ),
         Table(
+            "means",
+            "Mean ± standard deviation over seeds, in percent",
+            [["model", "seeds", *keys], *means],
+        ),
+        Table(
+            "intervals",
             f"{CONFIDENCE}% intervals of the means, from {RESAMPLES:,} resamplings of the images "
             "and seeds",
             [["model", *keys], *([row.name, *cells(row, span)] for row in rows)],
         ),
+        Table(
+            "gains",
+            f"Gain over the baseline, with its paired {CONFIDENCE}% interval. "
+            "A star marks one that excludes zero",
+            [["model", "over", *keys], *gains],
+        ),
+        Table("adjustment", "Each seed's logit adjustment", [["model", "strength"], *strengths]),
     ]
-    if others:
-        caption = (
-            f"Gain over {baseline.name}, with its paired {CONFIDENCE}% interval. "
-            "A star marks one that excludes zero"
-        )
-        made.append(
-            Table(caption, [["model", *keys], *([r.name, *cells(r, gain)] for r in others)])
-        )
-    if adjusted := [[r.name, ", ".join(map(str, r.adjustments))] for r in rows if r.adjustments]:
-        made.append(Table("Each seed's logit adjustment", [["model", "strength"], *adjusted]))
-    return made
+    return [table for table in made if len(table.rows) > 1]
 
 
-def _difference(gain: Interval) -> str:
-    return "{:+.2f} ({:+.2f} to {:+.2f})".format(*gain) + "*" * gain.excludes_zero
+def _spread(values: Sequence[float]) -> str:
+    return f"{np.mean(values):.2f}" + (f" ± {np.std(values, ddof=1):.2f}" if values[1:] else "")
 
 
-def as_text(comparison: Comparison) -> str:
-    parts = (f"{caption}\n{aligned(rows)}" for caption, rows in tables(comparison))
-    return "\n\n".join([subject(comparison), *parts])
+def _trials(comparison: Comparison) -> Iterator[list[str]]:
+    for trial in comparison.trials:
+        point = " ".join(f"{key}={value}" for key, value in trial.point.items())
+        yield [trial.model, point, trial.metric, _spread(trial.scores)]
 
 
-def as_markdown(comparison: Comparison) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(
-            r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split())
-        )
-
-    parts = [escaped(subject(comparison))]
-    for caption, rows in tables(comparison):
-        header, *body = (list(map(escaped, row)) for row in rows)
-        parts += [f"{escaped(caption)}:", aligned(body, "pipe", header)]
-    return "\n\n".join(parts) + "\n"
-
-
-def as_latex(comparison: Comparison) -> str:
-    return rendered("comparison.tex", comparison, escaped=lambda text: text.translate(_LATEX))
-
-
-def rendered(template: str, comparison: Comparison, **values: object) -> str:
-    """Fills in a template with the comparison's tables. In HTML, every value is escaped."""
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("sgg_jax.report"),
-        autoescape=jinja2.select_autoescape(),
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    about = {"subject": subject(comparison), "tables": tables(comparison)}
-    return templates.get_template(template).render(about | values)
-
-
-def as_csv(comparison: Comparison) -> str:
-    """Returns a line for each row and metric, including metrics that the other tables omit."""
-    baseline, text = comparison.rows[0], io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    heading = "model source metric seeds mean std low high gain gain_low gain_high"
-    writer.writerow(heading.split())
-    for row in comparison.rows:
-        for key in row.by_seed:
-            mean, *ends = row.interval(key)
-            gain = row.gain_over(baseline, key) if key in baseline.by_seed else [None] * 3
-            numbers = [
-                None if x is None else round(x, 4) for x in (mean, row.std(key), *ends, *gain)
-            ]
-            writer.writerow(
-                [_no_formula(row.name), "measured", key, len(row.evaluations), *numbers]
-            )
-    for name, source, metrics in comparison.published:
-        for key, value in metrics.items():
-            writer.writerow([name, f"published: {source}", key, None, value, *[None] * 6])
-    return text.getvalue()
-
-
-def _no_formula(text: str) -> str:
-    """Prefixes a quote to text that a spreadsheet would run as a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+def method_tables(comparison: Comparison) -> list[Table]:
+    """Returns what was compared in one task: each model's data, training and size, and the
+    settings in which the models differ."""
+    models = {row.model: row for row in comparison.rows if row.parts}
+    described = [["model", "trained on", "scenes", "steps", "batch", "steps scored", "parameters"]]
+    for name, row in models.items():
+        first, settings = row.trained[0], row.settings
+        steps = [f"{settings.steps:,}", str(settings.batch_size)]
+        steps.append("; ".join(f"{one.step:,}" for one in row.trained))
+        steps = steps if first.step else [_ABSENT] * len(steps)
+        data = [settings.data, f"{first.scenes:,}"] if first.scenes else [_ABSENT] * 2
+        described.append([name, *data, *steps, f"{first.parameters:,}"])
+    on = comparison.data or "the store trained on"
+    caption = f"Scored by sgg-jax {version('sgg-jax')} on the {comparison.split} split of {on}"
+    configs = [flattened(row.settings) for row in models.values()]
+    differences = [
+        [key, *(str(config.get(key, _ABSENT)) for config in configs)]
+        for key in dict.fromkeys(itertools.chain(*configs))
+        if key != "seed" and len({repr(config.get(key)) for config in configs}) > 1
+    ]
+    differing = Table("settings", "The settings that differ", [["setting", *models], *differences])
+    return [Table("models", caption, described), *[differing] * bool(differences)]

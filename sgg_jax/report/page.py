@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from warnings import catch_warnings, filterwarnings
 
@@ -18,7 +19,7 @@ from sgg_jax.comparison.results import Comparison
 from sgg_jax.models.assembly import Parts
 from sgg_jax.report import comparison_figures as figures
 from sgg_jax.report import run_figures
-from sgg_jax.report.comparison_tables import as_csv, as_latex, as_markdown, rendered
+from sgg_jax.report.comparison_formats import as_csv, as_latex, as_markdown, rendered
 from sgg_jax.runs.curves import logged_curves
 from sgg_jax.runs.inputs import SceneInput
 from sgg_jax.runs.loading import load_run
@@ -26,19 +27,17 @@ from sgg_jax.runs.run import Run
 
 _MOST_PER_SECTION = 4  # limits the sections that have one figure per row
 _TYPICAL_BOXES = 8
+_SUFFIXES = "md", "tex", "csv", "html"
 _Section = tuple[str, str, list[Figure]]  # a title, an explanation and figures
 
 
 def as_html(comparison: Comparison) -> str:
-    return rendered("comparison.html", comparison, sections=_sections(comparison), as_svg=_as_svg)
-
-
-_FORMATS = {"md": as_markdown, "tex": as_latex, "csv": as_csv, "html": as_html}
+    return rendered("comparison.html", comparison, sections=_sections, as_svg=_as_svg)
 
 
 def check_report_folder(out: str | Path) -> None:
     """Raises if a report in `out` would replace a file that is not an earlier report."""
-    check_outputs((Path(out, f"comparison.{suffix}"), "report") for suffix in _FORMATS)
+    check_outputs((Path(out, f"comparison.{suffix}"), "report") for suffix in _SUFFIXES)
 
 
 def write_report(comparison: Comparison, out: str | Path) -> Path:
@@ -49,7 +48,9 @@ def write_report(comparison: Comparison, out: str | Path) -> Path:
         out: The folder to write to. An earlier report there is replaced.
     """
     check_report_folder(out)
-    for suffix, render in _FORMATS.items():
+    labelled = partial(as_latex, name=Path(out).expanduser().resolve().name)
+    formats: list[Callable[[Comparison], str]] = [as_markdown, labelled, as_csv, as_html]
+    for suffix, render in zip(_SUFFIXES, formats, strict=True):
         with written_whole(path := Path(out, f"comparison.{suffix}").expanduser()) as scratch:
             scratch.write_text(render(comparison), "utf-8")
     return path
@@ -70,11 +71,11 @@ def _sections(comparison: Comparison) -> Iterator[_Section]:
         "Each metric",
         f"A dot is the mean, a band its {CONFIDENCE}% interval, and a tick one seed. Overlapping "
         "bands can still hide a real difference: see the paired intervals above.",
-        [figures.metrics_side_by_side(comparison)],
+        [figures.metrics_side_by_side(comparison)] if comparison.metrics else [],
     )
     yield (
         "Recall against mean recall",
-        "A line follows a model as its logit adjustment grows from 0 to 1. A diamond is at the "
+        "A line follows a model as its logit adjustment grows from 0 to 1. A hollow mark is at the "
         "config's own strength, or at the one chosen on validation data.",
         [figures.trade_off(comparison)],
     )
@@ -90,6 +91,7 @@ def _sections(comparison: Comparison) -> Iterator[_Section]:
         [figures.confusions(comparison, row.name) for row in rows[:_MOST_PER_SECTION]],
     )
     several = len(rows[0].evaluations[0].seeds or ()) > 1
+    several &= any(row.parts and row.settings.pum.enabled for row in rows)
     yield (
         "Oracle recall",
         "A relation counts if any of M predictions has it. Without PUM, all M are the same, so "

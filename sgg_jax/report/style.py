@@ -4,23 +4,40 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 from functools import wraps
+from typing import NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Dark enough for white text, and easy to tell apart.
+# For the boxes on a photo. They are dark enough for white text.
 _COLOURS = (
     "#1f77b4", "#d62728", "#2b8a3e", "#e8590c", "#7048e8", "#c2255c", "#0b7285", "#8c564b",
     "#7a7a00", "#1a237e", "#a61e9e", "#495057", "#5c940d", "#000000",
 )  # fmt: skip
-BLUE, RED, GREEN = _COLOURS[:3]
+# Okabe and Ito's, which colour-blind readers can tell apart too. Their yellow is too pale.
+_FOR_PLOTS = "#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7", "#e69f00", "#56b4e9"
+_MARKS, _DASHES = "osD^vP", ("-", "--", ":", "-.")
+BLUE, RED, GREEN = _FOR_PLOTS[:3]
 GREY = "#adb5bd"
 WIDTH = 10.0  # inches
 
 
 def coloured[Key](keys: Iterable[Key]) -> dict[Key, str]:
     return dict(zip(dict.fromkeys(keys), itertools.cycle(_COLOURS)))
+
+
+class Look(NamedTuple):
+    colour: str
+    mark: str
+    dashes: str
+
+
+def looks[Key](keys: Iterable[Key]) -> dict[Key, Look]:
+    """Returns a different look for each key. Once the colours run out, marks and dashes change."""
+    kinds = zip(itertools.cycle(_MARKS), itertools.cycle(_DASHES))
+    each = (Look(colour, *kind) for kind in kinds for colour in _FOR_PLOTS)
+    return dict(zip(dict.fromkeys(keys), each, strict=False))
 
 
 def shortened(name: str, longest: int = 22) -> str:
