@@ -9,6 +9,7 @@ from helpers import ROOT, tiny_config
 
 import sgg_jax
 from sgg_jax.data.store.opening import open_store
+from sgg_jax.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("only_one_device")
 
@@ -22,8 +23,10 @@ def released(version, tmp_path, monkeypatch):
     return tmp_path
 
 
-def assert_predicts(run, file):
-    for example, graph in zip(run.examples(), json.loads(file.read_text()), strict=True):
+def assert_predicts(run, file, examples=None):
+    for example, graph in zip(
+        examples or run.examples(), json.loads(file.read_text()), strict=True
+    ):
         found = run.predict(example)
         assert (found["boxes"], found["labels"]) == (graph["boxes"], graph["labels"])
         scores, wanted = ({tuple(t[:3]): t[3] for t in g["triples"]} for g in (found, graph))
@@ -43,15 +46,25 @@ MILESTONES = {"optimizer.schedule": "milestones", "optimizer.milestones": (6, 11
         (3, {"loss.balance": 0.5}),
         (4, {"adjustment.enabled": True, "model.fusion": "mine.py:halved", **MILESTONES}),
         (5, {"task": "sgcls", "pum.enabled": True, **POOLED}),
+        (6, {"adjustment.enabled": True, "adjustment.metric": "mR@20"}),
     ],
 )
 def test_a_run_predicts_what_it_did_and_trains_on(released, changes, one_device):
     run = sgg_jax.load_run("run", changes.get("model.fusion"))
     example, found = assert_predicts(run, released / "expected.json")
     assert run.adjusted(0.5).predict(example) != found
-    sgg_jax.train(tiny_config("store.h5", {**changes, "steps": 12}), "run", one_device)
-    assert {path.name for path in (released / "run/checkpoints").iterdir()} == {"10", "12"}
+    steps = RunFolder(run.path).progress().step + 2
+    sgg_jax.train(tiny_config("store.h5", {**changes, "steps": steps}), "run", one_device)
+    assert {path.name for path in (released / "run/checkpoints").iterdir()} >= {"10", str(steps)}
     assert sgg_jax.load_run("run").config.validation == run.config.validation
+
+
+@pytest.mark.parametrize("version", [6])
+def test_a_bounded_fusion_keeps_its_adjustment_without_a_store(released):
+    run = sgg_jax.load_run("run")
+    examples = list(run.examples())
+    (released / "store.h5").unlink()
+    assert_predicts(run.adjusted(0.7), released / "expected-adjusted.json", examples)
 
 
 @pytest.mark.parametrize("version", [5])
