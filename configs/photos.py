@@ -1,4 +1,4 @@
-"""The shipped model's relations: a small `best` that takes any object name.
+"""The shipped model's relations: a small `mlp` that takes any object name.
 
     sgg train-predictor --scenes DATASET --photos DATASET --out RUN
 
@@ -21,4 +21,4 @@ CHANGES = {
 
 
 def get_config(preset: str | None = None) -> ConfigDict:
-    return overridden(load_config("best", preset or "small"), CHANGES)
+    return overridden(load_config("mlp", preset or "small"), CHANGES)

@@ -35,7 +35,7 @@ def test_every_shipped_config_is_valid(name, preset):
     base = name.removesuffix("_pum").removesuffix("_hl")
     if base in FUSIONS:
         assert (settings.model.fusion, settings.effect) == (base, "tde")
-    elif base not in ("freq", "best", "photos"):
+    elif base not in ("freq", "best", "mlp", "photos"):
         assert (settings.model.encoder, settings.effect) == (base, "none")
     twin = flattened(settings_from(sgg_jax.load_config(f"{base}:{preset}")))
     differences = {key for key, value in flattened(settings).items() if value != twin[key]}

@@ -24,21 +24,26 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
 import sgg_jax
 from sgg_jax import SggError
-from sgg_jax.config.schema import replaced
 from sgg_jax.data.batch import Item, pack
 from sgg_jax.data.packing import Shape
-from sgg_jax.data.pairs import annotated_pairs, candidate_pairs, recall_shares, sample_pairs
-from sgg_jax.data.scenes import Example, Scene
+from sgg_jax.data.pairs import (
+    annotated_pairs,
+    assigned_pairs,
+    candidate_pairs,
+    recall_shares,
+    sample_pairs,
+)
+from sgg_jax.data.scenes import Example, Scene, pair_rows
 from sgg_jax.data.store.opening import open_store
 from sgg_jax.data.vocabulary import Vocabulary
+from sgg_jax.evaluation.temperature import TemperatureFit
 from sgg_jax.features import layout
-from sgg_jax.fusion import FUSIONS
-from sgg_jax.losses.debiasing import STRENGTHS, adjusted_scores, rarity_weights
-from sgg_jax.models.assembly import Parts
+from sgg_jax.losses.debiasing import STRENGTHS, Adjustment
 from sgg_jax.models.heads.mlp import mixed
 from sgg_jax.training.flips import flipped
 from sgg_jax.training.sides import NO_FLIP, FlipTargets, find_flip_targets, flip_names
@@ -58,7 +63,7 @@ def test_the_adjusted_best_predicate_maximises_a_blend_of_recall_and_mean_recall
         totals = scores[:, 1:].sum(axis=0)
         return (1 - strength) * hits.sum() / totals.sum() + strength * (hits / totals).mean()
 
-    adjusted = adjusted_scores(scores, rarity_weights(counts, strength))
+    adjusted = Adjustment(counts, strength)(scores, 6)
     np.testing.assert_allclose(adjusted.sum(axis=1), 1, rtol=1e-6)
     np.testing.assert_array_equal(adjusted[:, 0], scores[:, 0])
     best = adjusted[:, 1:].argmax(axis=1)
@@ -78,16 +83,65 @@ def test_mixing_against_plain_probabilities(seed):
     np.testing.assert_allclose(after[0], before[0], atol=1e-5)
 
 
-def test_only_a_bounded_fusion_gets_a_tenth_of_the_adjustment(run):
-    parts = {name: Parts(replaced(run.config, {"model.fusion": name})) for name in FUSIONS}
-    bounded = [name for name in FUSIONS if parts[name].built("head", run.model.data).is_bounded]
-    assert bounded == ["dist", "dist_printed", "mfb_gate"]
+def test_an_ensemble_predicts_the_mean_of_the_members_that_it_trains(store):
+    changes = {"model.members": 3, "model.count_mixing": 0.0, "model.pair_dropout": 0.0}
+    config = tiny_config(store, changes | {"model.dropout": 0.0}, "best:small")
+    (model, variables), (_, batch) = new_model(config), first_batch(store, 2)
+
+    @jax.jit
+    def both(variables):
+        rngs = {"dropout": jax.random.key(0)}
+        trained, _ = model.apply(variables, batch, train=True, rngs=rngs, mutable=True)
+        each = [trained.predicate_logits, *trained.auxiliary["branch_logits"].values()]
+        return each, model.apply(variables, batch).predicate_scores[0]
+
+    each, scores = both(variables)
+    assert len(each) == 3 and not np.allclose(each[1], each[2], atol=0.1)
+    np.testing.assert_allclose(scores, softmax(np.array(each), axis=2).mean(axis=0), atol=1e-6)
+    counts = open_store(store)["train"].predicate_counts() + 1
+    blank, _ = both(variables | {"params": jax.tree.map(np.zeros_like, variables["params"])})
+    np.testing.assert_allclose(np.exp(blank)[:, 0, 1:], [counts / counts.sum()] * 3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [0.08, 1, 2.5])
+def test_the_fit_finds_the_temperature_that_made_the_labels(temperature):
+    random, fit = np.random.default_rng(0), TemperatureFit()
+    logits = 2 * random.normal(size=(3000, 6))
+    true = (logits[:, 1:] + random.gumbel(size=(3000, 5))).argmax(axis=1) + 1
+    assert fit.result() == 1
+    fit.add(softmax(logits * temperature, axis=1), true * (np.arange(3000) > 9))
+    assert fit.result() == pytest.approx(temperature, rel=0.1)
+
+
+def test_adjustment_uses_the_temperature_that_fits_the_validation_scenes(run, tmp_path):
+    def loss(log_temperature, scores, true):
+        logs = log_softmax(np.log(scores) / np.exp(log_temperature), axis=1)
+        return log_temperature**2 / 2 - logs[np.arange(len(true)), true].sum()
+
     example, counts = run.examples()[0], run.statistics.predicate_counts
-    for model, power in ((run, 0.1), (sgg_jax.load_run(run.path, "sum"), 1)):
+    assert sgg_jax.load_run(run.save(tmp_path / "saved")).temperature == run.temperature
+    for model in (run, replace(run, temperature=None)):  # the second is fitted on demand
+        scores, true = [], []
+        for one in model.examples("val"):
+            ends, predicates = assigned_pairs(one.scene, one.scene).pairs
+            rows = pair_rows(ends, len(one.scene.boxes))
+            scores.append(model.scores(one, "none").predicate_scores[rows, 1:])
+            true.append(predicates - 1)
+        best = minimize_scalar(loss, (-1, 1), args=(np.vstack(scores), np.concatenate(true))).x
         ratio = (
             model.adjusted(1).scores(example).triple_scores / model.scores(example).triple_scores
         )
-        np.testing.assert_allclose(ratio[0] / ratio[0, 0], (counts[0] / counts) ** power, rtol=1e-4)
+        powers = np.log(ratio[0, 1:] / ratio[0, 0]) / np.log(counts[0] / counts[1:])
+        np.testing.assert_allclose(powers, np.exp(best), rtol=0.04)
+
+
+def test_a_scene_with_twice_the_usual_boxes_gets_twice_the_odds_of_strength():
+    scores, counts = np.random.default_rng(0).dirichlet(np.ones(4), 5), np.array([90, 9, 1])
+    by_size = Adjustment(counts, 0.5, usual_boxes=8)
+    for boxes, strength in ((4, 1 / 3), (8, 1 / 2), (16, 2 / 3)):
+        expected = Adjustment(counts, strength)(scores, boxes)
+        np.testing.assert_allclose(by_size(scores, np.int32(boxes)), expected, rtol=1e-5)
+        np.testing.assert_allclose(jax.jit(by_size.__call__)(scores, boxes), expected, rtol=1e-5)
 
 
 def test_the_curve_is_each_strengths_own_evaluation_and_auto_takes_its_validation_peak(run):
@@ -129,7 +183,9 @@ def test_a_run_keeps_its_chosen_strength_and_needs_no_store_for_it(name, tmp_pat
     moved, scene = sgg_jax.load_run(shutil.move(run.path, tmp_path / "moved")), splits["val"][0]
     counts = [sum(r[1] == p for s in splits["train"] for r in s["relations"]) for p in PREDICATES]
     ratio = moved.scores(scene).triple_scores / moved.adjusted(0).scores(scene).triple_scores
-    weights = 1 - run.adjustment + run.adjustment * np.mean(counts) / counts
+    usual = run.config.adjustment.usual_boxes or len(scene["boxes"])
+    common = (1 - run.adjustment) * usual / len(scene["boxes"])
+    weights = (common + run.adjustment * np.mean(counts) / counts) ** run.temperature
     np.testing.assert_allclose(ratio / ratio[:, :1], [weights / weights[0]] * len(ratio), rtol=1e-4)
 
 
@@ -140,6 +196,11 @@ def test_an_adjustment_is_never_chosen_without_validation_data(tmp_path):
         sgg_jax.train(tiny_config(store, name="best:small"), tmp_path / "run")
     with pytest.raises(SggError, match="has no 'val' split"):
         sgg_jax.train(tiny_config(store, name="freq:small"), tmp_path / "freq").adjusted()
+    given = {"adjustment.enabled": True, "adjustment.strength": 0.5, "steps": 2}
+    run = sgg_jax.train(tiny_config(store, given), tmp_path / "given")
+    store.unlink()
+    scene = random_records(1, 5)[0]
+    assert sgg_jax.load_run(run.path).predict(scene) != run.adjusted(0).predict(scene)
 
 
 @pytest.mark.parametrize("name", ["rescagcn:small", "rescagcn_pum:small"])

@@ -77,7 +77,7 @@ def test_eight_devices_give_the_loss_update_averages_and_metrics_of_one(
             first, *others = (np.asarray(shard.data) for shard in leaf.addressable_shards)
             assert len(others) == count - 1 and all(np.array_equal(first, x) for x in others)
         predictor = Predictor(model, effect, devices)
-        evaluator = Evaluator(predictor, task, store.vocabulary, train.predicate_counts())
+        evaluator = Evaluator(predictor, task, store.vocabulary)
         evaluation = evaluator.evaluate(state.variables, test)
         variables = jax.device_get(state.variables)
         update = jax.tree.map(np.subtract, variables["params"], start["params"])

@@ -103,6 +103,7 @@ def test_gqa200_counts_from_one_and_never_validates_on_test(converted):
         + CSV.replace(",", ";").replace("20;", "20,0;").replace("\n", ";\r\n;;\r\n"),
         CSV.replace(",", "\t").replace("subject_", "Subject "),
         CSV.replace(",", ", ").replace("riding", '"riding"'),
+        CSV.replace("image,", "note,image,").replace("a.jpg", '"two\r\n\r\nlines, here",a.jpg'),
     ],
 )
 def test_a_csv_file_is_read_however_it_was_saved(converted, text):
@@ -120,6 +121,7 @@ def test_rows_of_one_photo_share_their_boxes(converted):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
+        ("riding", '"riding', ":2: has a quotation mark that is never closed"),
         ("object_y2\n", "y\n", ":1: the header must have the column `object_y2`"),
         ("man,20", "man,x", ":2: `subject_x1` is 'x', which is not a number"),
         (",200,", ',"1,200",', ":2: `object_x2` is '1,200', whose comma"),

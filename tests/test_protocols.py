@@ -114,6 +114,11 @@ def test_a_run_and_its_file_agree_and_every_result_is_marked(run, tmp_path, comm
         and results[0]["metrics"]["R@100"] == results[1]["metrics"]["R@100"] == 100
     )
     assert plain["R@100"] < 100
+    run.evaluate(data=store, relation_nms=True, save_predictions=(after := tmp_path / "nms.jsonl"))
+    marked = "evaluate", "--predictions", after, *file[2:]
+    assert "nms.jsonl:1: was saved with relation NMS" in command(*marked)[2]
+    assert command(*marked, *flags, "--relation-nms")[0] == 0
+    assert json.loads(scores.read_text())["metrics"]["R@100"] == 100
     [row] = sgg_jax.compare(
         [run.path], tmp_path / "c", data=store, relation_nms=True, samples=1
     ).rows

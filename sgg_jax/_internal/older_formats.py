@@ -7,13 +7,14 @@ Run 1 to 4: no checksums of the record, no hashes of the training scenes, and no
     The statistics, and every model's tables, have a row for every two classes.
 Run 1 to 5: the config has the settings of every built-in part, used or not. Only a fusion can be a
     user's own. The classifier and the causal and FREQ heads' layers are at the weights' top level.
+Run 1 to 6: no fitted temperature, and the MLP head lacks three settings.
 """
 
 import copy
 import mmap
 import re
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,16 @@ _IN_HEAD = re.compile(
 
 def upgraded_record(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns a run's config.json with every key of today's. What it never recorded is empty."""
-    if stored["format_version"] > 5:
+    if stored["format_version"] > 6:
         return stored
-    unknown: dict[str, Any] = {"trained_on": {}, "checksums": None}
     probe, record = stored.get("fusion_probe"), copy.deepcopy(dict(stored))
     with suppress(LookupError, TypeError):  # converting a damaged record names the cause
+        if (model := record["config"]["model"])["head"] == "mlp":
+            model |= {"members": 1, "label_scale": 1.0, "log_prior": False}
+    if stored["format_version"] > 5:
+        return record
+    unknown: dict[str, Any] = {"trained_on": {}, "checksums": None}
+    with suppress(LookupError, TypeError):
         model = record["config"]["model"]
         if model["dropout"] is None:
             model["dropout"] = 0.1 if model["encoder"] == "transformer" else 0.2
@@ -56,6 +62,13 @@ def upgraded_weight_name(name: str) -> str:
     return _IN_HEAD.sub(r"\1/head/\2/", _CLASSIFIER.sub(r"\1/classifier/", name))
 
 
+def temperature(first_format: int, is_bounded: Callable[[], bool]) -> float | None:
+    """Returns the temperature that a run of format 6 or less implied, and None for a newer one."""
+    if first_format > 6:
+        return None
+    return 0.1 if is_bounded() else 1.0
+
+
 def has_scene_hashes(format_version: int) -> bool:
     return format_version > 4
 
@@ -70,6 +83,8 @@ def kept_settings(
     None, which is now "none".
     """
     kept = {k: x for k, x in stored.items() if first_format < 6 and k.startswith("sgdet.")}
+    if first_format < 7:
+        kept["adjustment.usual_boxes"] = None
     if first_format < 6 and asked.get(key := "model.label_embeddings", False) is None:
         kept[key] = stored.get(key)
     if first_format < 5:

@@ -84,7 +84,15 @@ def scored_file(path: Path, scenes: Split, test: Test) -> Evaluation:
 def _digest(run: Run, effect: str, test: Test) -> str:
     """Of everything that a result depends on."""
     with run.inputs.store(test.data) as store:
-        about = version("sgg-jax"), store.identity(), test[1:], effect, run.adjustment, run.config
+        about = (
+            version("sgg-jax"),
+            store.identity(),
+            test[1:],
+            effect,
+            run.adjustment,
+            run.config,
+            run.temperature,
+        )
     digest = hashlib.sha256(msgspec.json.encode([about, run.training_scenes.record.probes]))
     for array in jax.tree.leaves(run.variables):
         digest.update(np.ascontiguousarray(array).data)

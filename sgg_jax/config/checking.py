@@ -23,6 +23,7 @@ _READ_BY_FREQ = (
     "adjustment.enabled",
     "adjustment.strength",
     "adjustment.metric",
+    "adjustment.usual_boxes",
     "sgdet.pairs",
     "sgdet.nms",
     "sgdet.nms_overlap",

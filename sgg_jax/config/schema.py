@@ -79,6 +79,8 @@ class AdjustmentSettings(_Section, frozen=True):
     enabled: bool = False
     strength: Strength | None = None  # chosen on validation data, unless given
     metric: Annotated[str, Meta(pattern=r"^(R|mR|mR_pooled|F)@(20|50|100)$")] = "F@100"
+    # If set, a scene with more boxes than this is adjusted more, and one with fewer less.
+    usual_boxes: Positive | None = None
 
     def is_chosen(self) -> bool:
         return self.enabled and self.strength is None

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float
 
 from sgg_jax.data.scenes import Scene
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.matching import Protocol, match
 from sgg_jax.evaluation.metrics import KS, TRIPLES_PER_BATCH, Totals
 from sgg_jax.evaluation.predictions import Prediction
-from sgg_jax.losses.debiasing import STRENGTHS
+from sgg_jax.losses.debiasing import STRENGTHS, Adjustment
 
 Point = dict[str, float]  # "strength", and the metrics at that strength
 # These need only each pair's best predicates, which halves the work.
@@ -23,12 +22,12 @@ class Curve:
 
     def __init__(
         self,
-        weights_at: Callable[[float], Float[np.ndarray, " predicates"]],
+        adjustment: Adjustment,
         predicates: Sequence[str],
         protocol: Protocol,
         graph_of: Callable[[Prediction], Graph],
     ) -> None:
-        self._weights = [weights_at(strength) for strength in STRENGTHS]
+        self._adjustments = [adjustment._replace(strength=strength) for strength in STRENGTHS]
         plain = replace(protocol, name="visual-genome")
         self._totals = [Totals(predicates, plain, None) for _ in STRENGTHS]
         self._protocol, self._graph_of = protocol, graph_of
@@ -44,9 +43,9 @@ class Curve:
 
     def _score_waiting(self) -> None:
         scenes = [scene for scene, _ in self._waiting]
-        for weights, totals in zip(self._weights, self._totals, strict=True):
+        for adjustment, totals in zip(self._adjustments, self._totals, strict=True):
             graphs = [
-                self._graph_of(prediction.adjusted(weights)) for _, prediction in self._waiting
+                self._graph_of(prediction.adjusted(adjustment)) for _, prediction in self._waiting
             ]
             totals.add(scenes, graphs, match(scenes, graphs, max(KS), self._protocol))
         self._waiting, self._pairs = [], 0

@@ -29,6 +29,7 @@ class Graph:
     scores: Float[np.ndarray, " triples"]
     box_scores: Float[np.ndarray, " objects"] | None = None  # the confidence in each label
     model: object = None  # what a file says that it came from
+    relation_nms: bool = False  # whether that has been applied
 
     @classmethod
     def empty(cls, image_id: ImageId) -> Graph:
@@ -45,6 +46,7 @@ class Graph:
             "labels": [vocabulary.objects[label - 1] for label in self.labels],
             **({} if self.box_scores is None else {"box_scores": self.box_scores.tolist()}),
             "triples": [[s, vocabulary.predicates[p - 1], o, score] for (s, p, o), score in rows],
+            **({"relation_nms": True} if self.relation_nms else {}),
         }
 
 
@@ -52,6 +54,7 @@ class _GraphRecord(ObjectsRecord, gc=False):
     triples: list[tuple[BoxIndex, str, BoxIndex, Score]]
     box_scores: list[Score] | None = None
     model: Any = None
+    relation_nms: bool = False
 
 
 def read_graphs(
@@ -68,6 +71,7 @@ def read_graphs(
         listed = None if record.box_scores is None else np.array(record.box_scores)
         scores = np.array([row[3] for row in record.triples], np.float64)
         empty = False
-        yield place, Graph(record.image_id, boxes, labels, triples, scores, listed, record.model)
+        marks = record.model, record.relation_nms
+        yield place, Graph(record.image_id, boxes, labels, triples, scores, listed, *marks)
     if empty:
         raise SggError(f"{path}: holds no predictions")

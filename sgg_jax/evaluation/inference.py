@@ -1,7 +1,7 @@
 """Runs a model over scenes, a packed batch at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ from sgg_jax.data.prefetch import prefetched
 from sgg_jax.data.scenes import Example, Examples, Scene, union_count
 from sgg_jax.errors import SggError
 from sgg_jax.evaluation.predictions import Prediction
-from sgg_jax.losses.debiasing import BOUNDED_SCALE, rarity_weights
 from sgg_jax.models.interface import INTERNALS, Variables
 from sgg_jax.models.labelling import Objects, final_objects
 from sgg_jax.models.variables import with_rounded_kernels
@@ -64,16 +63,6 @@ class Predictor:
     def prepared(self, variables: Variables) -> Variables:
         """The variables on the devices, in the form that is quickest to read many times."""
         return self._round(self._devices.replicate(variables))
-
-    def adjustment_weights(
-        self, training_counts: Int[np.ndarray, " predicates"], strength: float
-    ) -> Float[np.ndarray, " predicates"]:
-        scale = BOUNDED_SCALE if strength and self._is_bounded else 1
-        return rarity_weights(training_counts, strength) ** scale
-
-    @cached_property
-    def _is_bounded(self) -> bool:
-        return getattr(self._model.head, "is_bounded", False)
 
     def read(
         self,

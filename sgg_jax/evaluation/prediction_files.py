@@ -18,8 +18,7 @@ from sgg_jax.errors import SggError, located
 from sgg_jax.evaluation.graphs import Graph, read_graphs
 from sgg_jax.evaluation.matching import Protocol
 from sgg_jax.evaluation.metrics import Evaluation, evaluate_graphs
-from sgg_jax.evaluation.protocols import graph_to_score
-from sgg_jax.evaluation.relation_nms import graph_after_nms
+from sgg_jax.evaluation.protocols import graph_to_score, listed_graph_to_score
 from sgg_jax.evaluation.rivals import reader_for
 from sgg_jax.evaluation.zero_shot import ZeroShot
 
@@ -87,9 +86,8 @@ def paired(
         found = read_rival(path, every := list(scenes), *indices)
         scenes, graphs = iter(every), ((at, graph_to_score(one, protocol)) for at, one in found)
     else:
-        graphs = read_graphs(path, *indices)
-        if protocol.relation_nms:
-            graphs = ((at, graph_after_nms(one)) for at, one in graphs)
+        listed = read_graphs(path, *indices)
+        graphs = ((at, listed_graph_to_score(at, one, protocol)) for at, one in listed)
     joined = _held_out(_joined(scenes, graphs, annotations), classes, annotations)
     return _in_checked_frame(joined, protocol.task, path)
 

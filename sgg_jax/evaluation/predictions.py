@@ -10,7 +10,7 @@ from sgg_jax.data.scenes import ImageId, ordered_pairs, scene_seed
 from sgg_jax.data.vocabulary import Vocabulary
 from sgg_jax.evaluation.graphs import Graph
 from sgg_jax.evaluation.metrics import KS
-from sgg_jax.losses.debiasing import adjusted_scores
+from sgg_jax.losses.debiasing import Adjustment
 
 
 class Prediction(NamedTuple):
@@ -29,8 +29,11 @@ class Prediction(NamedTuple):
         pair_scores = self.object_scores[ordered_pairs(len(self.labels))].prod(axis=1)
         return pair_scores[:, None] * self.predicate_scores[:, 1:]
 
-    def adjusted(self, weights: Float[np.ndarray, " predicates-1"]) -> Prediction:
-        return self._replace(predicate_scores=adjusted_scores(self.predicate_scores, weights))
+    def adjusted(self, adjustment: Adjustment | None) -> Prediction:
+        if adjustment is None:
+            return self
+        scores = adjustment(self.predicate_scores, np.int32(len(self.labels)))
+        return self._replace(predicate_scores=scores)
 
 
 def for_each_seed(predictions: list[Prediction], seeds: Sequence[int]) -> list[Prediction]:

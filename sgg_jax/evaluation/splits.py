@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-from jaxtyping import Int
 from tqdm import tqdm
 
 from sgg_jax._internal.devices import Devices
@@ -23,7 +22,9 @@ from sgg_jax.evaluation.predictions import Prediction, for_each_seed, softmax_dr
 from sgg_jax.evaluation.protocols import graph_to_score
 from sgg_jax.evaluation.saving import PredictionFiles
 from sgg_jax.evaluation.seeds import Samples, evaluate_samples
+from sgg_jax.evaluation.temperature import TemperatureFit
 from sgg_jax.evaluation.zero_shot import ZeroShot
+from sgg_jax.losses.debiasing import Adjustment
 from sgg_jax.models.interface import Variables
 
 
@@ -34,11 +35,12 @@ class Request:
     protocol: Protocol | None = None  # the usual one for the task, unless given
     zero_shot: ZeroShot | None = None
     seeds: Sequence[int] | None = None  # None means seed 0, and no oracle recall
-    adjustment: float = 0.0
-    curve: bool = False  # the recalls at every strength of adjustment, under the first seed
+    adjustment: Adjustment | None = None
+    curve: bool = False  # the recalls at every strength of that adjustment, under the first seed
     matches: bool = False  # each true relation's ranks
     batch_size: int | None = None
     files: PredictionFiles = field(default_factory=PredictionFiles)
+    fit: TemperatureFit | None = None  # is shown each scene's unadjusted prediction
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,6 @@ class Evaluator:
     predictor: Predictor
     task: Task
     vocabulary: Vocabulary
-    training_counts: Int[np.ndarray, " predicates"]  # for logit adjustment
     among: Devices | None = None  # if given, its processes share the scenes
 
     def evaluate(
@@ -71,15 +72,27 @@ class Evaluator:
         def graph_of(prediction: Prediction, depth: int = max(KS)) -> Graph:
             return renumbered(graph_to_score(prediction, protocol, depth))
 
-        weights_at = partial(self.predictor.adjustment_weights, self.training_counts)
-        weights, best_only = weights_at(request.adjustment), partial(graph_of, depth=0)
-        curve = Curve(weights_at, predicates, protocol, best_only) if request.curve else None
+        adjustment, best_only = request.adjustment, partial(graph_of, depth=0)
+        curve = (
+            Curve(adjustment, predicates, protocol, best_only)
+            if request.curve and adjustment
+            else None
+        )
+        to_model = Renumbering(split.vocabulary, self.vocabulary)
 
         def predicted() -> Iterator[tuple[Scene, Samples]]:
             for scene, unadjusted in self._predict(variables, split, examples, request):
                 if curve:
                     curve.add(scene, unadjusted[0])
-                predictions = [one.adjusted(weights) for one in unadjusted]
+                if request.fit:
+                    labels, relations = (
+                        to_model.labels[scene.labels],
+                        to_model.relations(scene.relations),
+                    )
+                    request.fit.add_scene(
+                        replace(scene, labels=labels, relations=relations), unadjusted[0]
+                    )
+                predictions = [one.adjusted(adjustment) for one in unadjusted]
                 graphs = list(map(graph_of, predictions))
                 request.files.add_graph(graphs[0], classes)
                 request.files.add_predictions(for_each_seed(predictions, seeds), self.vocabulary)

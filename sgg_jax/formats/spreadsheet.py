@@ -1,11 +1,13 @@
 """Reads a CSV file with one relation on each row."""
 
 import csv
+import itertools
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from sgg_jax._internal.files import read_lines
 from sgg_jax.data.dataset import SPLITS, Box, SceneRecord
@@ -48,13 +50,10 @@ def read(source: Source) -> Annotations:
 def _rows(path: Path) -> Iterator[tuple[str, Row]]:
     """Yields `FILE:LINE` and each row by its columns. Lines above the header are skipped."""
     header: list[str] = []
-    for place, line in read_lines(path):
+    for place, line in (lines := read_lines(path)):
         if not header:
             delimiter = max(",;\t|", key=line.count)
-        cells = [
-            " ".join(x.split())
-            for x in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
+        cells = _cells(place, line, lines if header else None, delimiter)
         names = [re.sub(r"[ -]", "_", cell.lower()) for cell in cells]
         if not header and {"subject", "predicate"} <= set(names):
             header = names
@@ -68,6 +67,21 @@ def _rows(path: Path) -> Iterator[tuple[str, Row]]:
             yield place, dict(zip(header, cells, strict=False))
     if not header:
         raise SggError(f"{path}: has no header with the columns {', '.join(_COLUMNS)}")
+
+
+def _cells(
+    place: str, line: str, later: Iterator[tuple[str, str]] | None, delimiter: str
+) -> list[str]:
+    """Returns a row's cells. A quoted cell with a line break takes some of the `later` lines."""
+    dialect: Any = {"delimiter": delimiter, "skipinitialspace": True}
+    cells = next(csv.reader([line], **dialect))
+    if later and cells[-1].endswith("\n"):
+        rest = itertools.chain([line], (text for _, text in later))
+        try:
+            cells = next(csv.reader(rest, strict=True, **dialect))
+        except csv.Error:
+            raise SggError(f"{place}: has a quotation mark that is never closed") from None
+    return [" ".join(cell.split()) for cell in cells]
 
 
 def _add(row: Row, usual_split: str, images: dict[str, _Image], source: Source) -> None:

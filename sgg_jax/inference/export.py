@@ -23,7 +23,6 @@ from sgg_jax.features.owl_networks import MEAN_OF_FOLDS, OwlNetwork
 from sgg_jax.inference import finding
 from sgg_jax.inference.calibration import evidence
 from sgg_jax.inference.cleaning import TRIPLES, candidates, cleaned
-from sgg_jax.losses.debiasing import adjusted_scores
 from sgg_jax.models.labelling import final_objects
 from sgg_jax.ops.boxes import enclosing
 from sgg_jax.ops.nms import best_detections
@@ -82,8 +81,7 @@ def photo_to_graph(
     detector: Any = finding.detector_of(run, names, None, None)
     network, source, task = detector.network, finding.source_of(detector), run.config.task
     rules = finding.rules_of(run, scales.get(source), min_score, bool(names))
-    strength, classes = run.strength(), run.model.data.classes
-    weights = run.predictor(None).adjustment_weights(run.statistics.predicate_counts, strength)
+    adjustment, classes = run.logit_adjustment(), run.model.data.classes
     pairs, canvas = ordered_pairs(detector.limit), network.resizing.largest()
     sizes = np.array([canvas], np.int32)
     text = msgspec.json.encode(run.vocabulary)
@@ -120,7 +118,9 @@ def photo_to_graph(
         final = final_objects(run.model.data, outputs.object_logits, batch)
         labels = final.labels * batch.object_mask
         scores = final.scores * (1 if task == "sgdet" else scores)
-        predicates = jax.vmap(lambda x: adjusted_scores(x, weights))(outputs.predicate_scores)
+        predicates = outputs.predicate_scores
+        if adjustment:
+            predicates = jax.vmap(lambda x: adjustment(x, batch.object_mask.sum()))(predicates)
         predicates, scale = predicates.mean(axis=0), scales.get(source)
         triples = jnp.c_[pairs[:, 0], predicates[:, 1:].argmax(axis=1) + 1, pairs[:, 1]]
         of_triples = scores[pairs].prod(axis=1) * predicates[:, 1:].max(axis=1)

@@ -1,14 +1,12 @@
 """Gives rare predicates their due, in any model: as weights in the loss, or on the scores."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 # The strengths that validation chooses among, and that a curve is drawn at.
 STRENGTHS = 0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 1.0
-# The part of an adjustment that suits logits bounded like DIST's. Chosen on validation data.
-BOUNDED_SCALE = 0.1
 
 
 def rarity_weights(
@@ -27,19 +25,41 @@ def rarity_weights(
     return (1 - strength + strength * rarity).astype(np.float32)
 
 
-def adjusted_scores(
-    scores: Float[Any, "pairs 1+predicates"], weights: Float[np.ndarray, " predicates"]
-) -> Float[Any, "pairs 1+predicates"]:
-    """Logit adjustment: multiplies each predicate's score by its weight.
+class Adjustment(NamedTuple):
+    """Logit adjustment, which multiplies each predicate's score by a weight for its rarity."""
 
-    A pair's predicates then share the score that they had before, and the background keeps its own.
+    counts: Int[np.ndarray, " predicates"]  # of the training split
+    strength: float = 0.0
+    temperature: float = 1.0  # what the logits must be divided by to be true log-probabilities
+    usual_boxes: int | None = None  # if given, the strength is for a scene with this many boxes
 
-    >>> adjusted_scores(np.array([[0.5, 0.25, 0.25]]), np.array([1, 4])).tolist()
-    [[0.5, 0.1, 0.4]]
-    """
-    if (weights == 1).all():
-        return scores
-    # An effect that subtracts probabilities gives negative scores.
-    xp, sizes = scores.__array_namespace__(), abs(scores[:, 1:])
-    rescaled = sizes.sum(axis=1) / (sizes * weights).sum(axis=1).clip(min=1e-30)
-    return xp.hstack([scores[:, :1], scores[:, 1:] * weights * rescaled[:, None]])
+    def weights(self, boxes: Any) -> Float[Any, " predicates"]:
+        """Returns the weights in a scene with that many boxes, in NumPy or JAX.
+
+        Recall is a mean over scenes, so a hit adds less to it where there are more relations.
+
+        >>> Adjustment(np.array([3, 1]), 0.5, usual_boxes=8).weights(np.int32(16)).round(3).tolist()
+        [0.583, 1.25]
+        """
+        weights = rarity_weights(self.counts, self.strength)
+        if self.usual_boxes:
+            weights = weights + (1 - self.strength) * (self.usual_boxes / boxes.clip(min=1) - 1)
+        return weights**self.temperature
+
+    def __call__(
+        self, scores: Float[Any, "pairs 1+predicates"], boxes: Any
+    ) -> Float[Any, "pairs 1+predicates"]:
+        """Returns a scene's adjusted scores.
+
+        A pair's predicates share the score that they had before, and the background keeps its own.
+
+        >>> Adjustment(np.array([4, 1]), 1)(np.array([[0.5, 0.25, 0.25]]), 2).round(6).tolist()
+        [[0.5, 0.1, 0.4]]
+        """
+        if not self.strength:
+            return scores
+        # An effect that subtracts probabilities gives negative scores.
+        xp, sizes = scores.__array_namespace__(), abs(scores[:, 1:])
+        weights = self.weights(boxes).astype(np.float32)
+        rescaled = sizes.sum(axis=1) / (sizes * weights).sum(axis=1).clip(min=1e-30)
+        return xp.hstack([scores[:, :1], scores[:, 1:] * weights * rescaled[:, None]])

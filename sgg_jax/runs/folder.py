@@ -28,7 +28,7 @@ from sgg_jax.runs.trees import arranged, by_name
 if TYPE_CHECKING:
     from sgg_jax.runs.checkpoints import Checkpoints
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 IMPORTED, SAVED = "imported", "saved"  # in place of a store's fingerprint, if not trained here
 # These say where things are, or no longer matter, so a user may edit them.
 _EDITABLE = "config.data", "config.photos", "config.model.fusion", "config.seed"
@@ -84,6 +84,7 @@ class RunFolder:
         self._vocabulary, self._statistics = path / FILE_NAME, path / "statistics.npz"
         self._scenes = path / SCENES_FILE
         self.weights = path / WEIGHTS_FILE  # in place of checkpoints, if it was not trained here
+        self._progress = path / "progress.json"  # beside those weights, for their temperature
         # The last two are only in a run that `train_predictor` made.
         self.detector, self.calibration = path / "detector.npz", path / "calibration.json"
 
@@ -147,7 +148,7 @@ class RunFolder:
         if not self.has_checkpoint():
             raise SggError(f"{self.path}: has no checkpoint; train it first")
         if self.weights.exists():
-            return Progress()
+            return read_json(self._progress, Progress) if self._progress.exists() else Progress()
         with self._read_checkpoints() as checkpoints:
             return checkpoints.newest_progress()
 
@@ -157,6 +158,9 @@ class RunFolder:
             return arranged(read_arrays(self.weights, []), like, f"{self.weights}: does not fit")
         with self._read_checkpoints() as checkpoints:
             return checkpoints.tree(step, "variables", like)
+
+    def save_temperature(self, temperature: float | None) -> None:
+        write_json(self._progress, Progress(temperature=temperature))
 
     def save_variables(self, variables: Any) -> None:
         write_arrays(self.weights, by_name(variables), compressed=False)

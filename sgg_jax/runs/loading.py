@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sgg_jax._internal import older_formats
 from sgg_jax.config import plugins
 from sgg_jax.config.schema import Effect, replaced
 from sgg_jax.errors import SggError, located
@@ -68,6 +69,7 @@ def load_run(
     if settings.adjustment.is_chosen():
         chosen_under = Effect.of(settings)
     known = as_trained and progress.best_score is not None
+    temperature = progress.temperature if as_trained else None
     return Run(
         folder.path,
         progress.best_step,
@@ -83,6 +85,10 @@ def load_run(
         TrainingScenes.of(folder, record),
         (progress.best_adjustment if known else None) if chosen_under else adjustment,
         chosen_under,
+        temperature
+        or older_formats.temperature(
+            record.first_format, lambda: getattr(model.head, "is_bounded", False)
+        ),
         stopped_at,
         trust_code,
     )

@@ -26,6 +26,7 @@ class Progress(msgspec.Struct):
     best_step: int = 0  # the newest step until a validation says better
     best_score: float | None = None
     best_adjustment: float = 0.0  # the strength that validation chose at that step
+    temperature: float | None = None  # of the best step's scores, once it is fitted
     plateau: Plateau = Plateau()
     reinforced_from: int | None = None  # the step at which supervised training ended
     validation_due: bool = False  # a step is saved first, and validated afterwards

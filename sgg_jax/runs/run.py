@@ -29,8 +29,10 @@ from sgg_jax.evaluation.predictions import Prediction, for_each_seed, uncertaint
 from sgg_jax.evaluation.saving import saving_predictions
 from sgg_jax.evaluation.seeds import checked_seeds
 from sgg_jax.evaluation.splits import Evaluator, Request
+from sgg_jax.evaluation.temperature import TemperatureFit
 from sgg_jax.evaluation.zero_shot import ZeroShot
 from sgg_jax.features.loading import RUN_FILE
+from sgg_jax.losses.debiasing import Adjustment
 from sgg_jax.losses.supervised import Loss, supervised_loss
 from sgg_jax.models.assembly import Parts
 from sgg_jax.models.interface import Variables
@@ -68,10 +70,12 @@ class Run:
     adjustment: float | None = 0.0  # the strength of logit adjustment; None until it is chosen
     # The effect that validation chose the strength for. None if it was given, for every effect.
     chosen_under: Effect | None = field(default=None, repr=False)
+    # Of its scores with no effect. None until it is fitted, as for a fusion that was replaced.
+    temperature: float | None = None
     stopped_at: int | None = None  # the newest step of a run that is unfinished
     trusts_backbone: bool = field(default=False, repr=False)  # to run a stranger's own backbone
     _predictors: dict[Effect, Predictor] = field(default_factory=dict, init=False, repr=False)
-    _strengths: dict[object, float] = field(default_factory=dict, init=False, repr=False)
+    _chosen: dict[object, float] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def variables(self) -> Variables:
@@ -126,22 +130,52 @@ class Run:
         effect = self._effect(effect)
         if self.adjustment is not None and self.chosen_under in (None, effect):
             return self.adjustment
-        if (effect, data) not in self._strengths:
+        if (effect, data) not in self._chosen:
             try:
-                self._strengths[effect, data] = self._best_strength(effect, data)
+                self._chosen[effect, data] = self._best_strength(effect, data)
             except SggError as error:
                 raise SggError(
                     f"{self.path}: has no strength of adjustment for the effect {effect.kind!r} "
                     "with this fusion. Give --adjustment off or a strength, since none can be "
                     f"chosen now ({error})"
                 ) from None
-        return self._strengths[effect, data]
+        return self._chosen[effect, data]
+
+    def logit_adjustment(
+        self,
+        effect: str | Effect | None = None,
+        data: str | Path | None = None,
+        curve: bool = False,
+    ) -> Adjustment | None:
+        """Returns what adjusts the scores under `effect`. At strength 0, only a curve needs one."""
+        if not ((strength := self.strength(effect, data)) or curve):
+            return None
+        counts, usual = self._training_counts(needed=True), self.config.adjustment.usual_boxes
+        return Adjustment(counts, strength, self.temperature or self._fit_temperature(data), usual)
+
+    def _fit_temperature(self, data: str | Path | None) -> float:
+        if ("temperature", data := self._with_validation(data)) not in self._chosen:
+            with (
+                located(f"{self.path}: adjustment needs a temperature, from validation data"),
+                self.inputs.store(data) as store,
+            ):
+                scenes, fit = store["val"], TemperatureFit()
+                run = self.with_objects(store.vocabulary.objects if self.takes_any_name else ())
+                evaluator = Evaluator(run.predictor("none"), self.config.task, run.vocabulary)
+                examples = self.inputs.examples(store, scenes, data, None)
+                evaluator.evaluate(run.variables, scenes, Request(fit=fit), examples)
+            self._chosen["temperature", data] = fit.result()
+        return self._chosen["temperature", data]
+
+    def _with_validation(self, data: str | Path | None) -> str | Path | None:
+        """Returns `data` if it has a validation split, and else None for the store trained on."""
+        if data is None:
+            return None
+        with self.inputs.store(data) as store:
+            return data if "val" in store.splits else None
 
     def _best_strength(self, effect: Effect, data: str | Path | None) -> float:
-        if data is not None:
-            with self.inputs.store(data) as store:
-                data = data if "val" in store.splits else None
-        plain = self.adjusted(0)
+        plain, data = self.adjusted(0), self._with_validation(data)
         scored = plain.evaluate("val", data=data, effect=effect, curve=True, unfinished=True)
         return best_point(scored.adjustment_curve or (), self.config.adjustment.metric)["strength"]
 
@@ -251,6 +285,7 @@ class Run:
             code = Code.of(self.parts, self.model)
         record = RunRecord.new(self.config, self.features, SAVED, {}, code.probes, self.inputs.maps)
         with writing_run(folder, record, self.vocabulary, self.statistics, variables, code):
+            folder.save_temperature(self.temperature)
             folder.save_scene_hashes(self.training_scenes.inherited())
             if self.features.weights:
                 folder.save_extractor((self.path / RUN_FILE).read_bytes())
@@ -287,7 +322,7 @@ class Run:
                 "command to resume it, or pass --unfinished to score it as it is"
             )
         rules = Protocol(self.config.task, vrd, protocol, relation_nms)
-        counts = self._training_counts(needed=curve)
+        self._training_counts(needed=curve)
         self.predictor(effect)  # raises on an invalid effect
         chosen = None if seeds is None else checked_seeds(seeds)
         if save_predictions is not None and len(chosen or ()) > 1:
@@ -299,18 +334,18 @@ class Run:
             scenes = store[split]
             with located(f"{store.name}, {split} split"):
                 self.training_scenes.check_held_out(scenes, own_store=data is None)
-            strength = self.strength(effect, data)
+            adjustment = self.logit_adjustment(effect, data, curve)
             examples = self.inputs.examples(store, scenes, data, photos)
             unseen = self._zero_shot(store.vocabulary, zero_shot)
             run = self.with_objects(store.vocabulary.objects if self.takes_any_name else ())
-            evaluator = Evaluator(run.predictor(effect), self.config.task, run.vocabulary, counts)
+            evaluator = Evaluator(run.predictor(effect), self.config.task, run.vocabulary)
             with (
                 saving_predictions(save_predictions, save_uncertainty) as files,
                 located(f"{store.name}, {split} split"),
                 explaining_memory("Lower --batch-size, or give fewer --seeds"),
             ):
                 request = Request(
-                    rules, unseen, chosen, strength, curve, matches, batch_size, files
+                    rules, unseen, chosen, adjustment, curve, matches, batch_size, files
                 )
                 return evaluator.evaluate(run.variables, scenes, request, examples)
 
@@ -330,8 +365,7 @@ class Run:
         rooms: Sequence[int] = ROOMS,
     ) -> Iterator[tuple[Scene, list[Prediction]]]:
         """Yields each example's scene, and a prediction for each seed."""
-        predictor = self.predictor(effect)
-        weights = predictor.adjustment_weights(self._training_counts(), self.strength(effect))
+        predictor, adjustment = self.predictor(effect), self.logit_adjustment(effect)
 
         def final(prediction: Prediction, scene: Scene) -> Prediction:
             if self.config.task != "sgdet" and len(scene.scores):
@@ -339,7 +373,7 @@ class Run:
                 prediction = prediction._replace(
                     object_scores=prediction.object_scores * scene.scores
                 )
-            return prediction.adjusted(weights)
+            return prediction.adjusted(adjustment)
 
         return (
             (scene, for_each_seed([final(one, scene) for one in predictions], seeds))

@@ -1,5 +1,6 @@
 """The training loop: steps, checkpoints, validation and stopping."""
 
+import itertools
 import logging
 import signal
 from collections.abc import Callable
@@ -23,10 +24,11 @@ from sgg_jax.training.monitor import Monitor
 from sgg_jax.training.objective import supervised
 from sgg_jax.training.sides import flips_for
 from sgg_jax.training.step import TrainState, build_step, initial_state
-from sgg_jax.training.validation import Validator
+from sgg_jax.training.validation import Validator, training_temperature
 
 _log = logging.getLogger(__name__)
 _ASK_EVERY = 20
+_FITTED_BATCHES = 20
 
 
 class Trainer:
@@ -47,7 +49,7 @@ class Trainer:
         latest = self._checkpoints.latest_step()
         if not self._job.parts.learns:
             if latest is None:
-                variables = first_variables()
+                variables, self._progress.temperature = first_variables(), 1.0
                 if self._settings.adjustment.is_chosen():
                     self._validator.validate(variables, self._progress)
                 self._save(variables=variables)
@@ -141,6 +143,12 @@ class Trainer:
                 monitor.flush()
                 # Saving comes first, so that a validation that fails loses no step.
                 progress.validation_due = due and self._job.validation is not None
+                if self._job.validation is None and progress.step == last:
+                    with closing(batches.after(0)) as first:
+                        some = itertools.islice(first, _FITTED_BATCHES)
+                        progress.temperature = training_temperature(
+                            self._job, state.variables, some
+                        )
                 self._save(variables=state.variables, optimizer=state.optimizer)
 
     def _told_to_stop(self) -> bool:

@@ -4,10 +4,11 @@ from typing import Annotated, Any
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 from msgspec import Meta
 
-from sgg_jax.config.schema import Fraction, Positive
+from sgg_jax.config.schema import Fraction, Positive, PositiveAmount
 from sgg_jax.data.batch import Batch
 from sgg_jax.models.geometry import pair_geometry
 from sgg_jax.models.interface import Encoded, Logits, PairFeatures, Part
@@ -23,6 +24,9 @@ class MlpHead(Part):
 
     It has no frequency bias, which would let it learn the training pairs by heart. Instead,
     predictions are mixed with the counts, which training never sees.
+
+    Several `members` are an ensemble on one encoder: each has its own loss, and their probabilities
+    are averaged. The classifier and PUM belong to the first.
     """
 
     hidden_dim: Positive = 512
@@ -31,6 +35,9 @@ class MlpHead(Part):
     pair_dropout: Fraction = 0.1
     pair_geometry: bool = True
     count_mixing: Annotated[float, Meta(ge=0, le=0.99)] = 0.0
+    members: Annotated[int, Meta(ge=1, le=64)] = 1
+    label_scale: PositiveAmount = 1.0  # the labels' embeddings learn this many times faster
+    log_prior: bool = False  # whether each predicate's log frequency is added to its logit
 
     published_width = 1024
 
@@ -40,27 +47,53 @@ class MlpHead(Part):
 
     @nn.compact
     def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
+        pairs = PairFeatures(self._member("", encoded, batch, train), initializer="uniform")
+        others, prior = {}, np.zeros(self.data.predicates, np.float32)
+        if self.log_prior:
+            counts = self.data.statistics.predicate_counts + 1
+            prior[1:] = np.log(counts / counts.sum())
+        for name in (f"member_{index}" for index in range(1, self.members)):
+            classify = Dense(self.data.predicates, self.precision, name=f"{name}_logits")
+            others[name] = classify(self._member(f"{name}_", encoded, batch, train)) + prior
+        shares = None
+        if self.count_mixing:
+            table = pair_table(self, "counted", AVERAGES, 0, _predicate_shares)
+            counted = table.rows(encoded.labels[batch.subjects], encoded.labels[batch.objects])
+            shares = self.count_mixing * counted
+
+        def finish(logits: Logits) -> Logits:
+            if train:
+                return logits + prior
+            logits = averaged(logits + prior, *others.values()) if others else logits + prior
+            return logits if shares is None else mixed(logits, shares)
+
+        return pairs._replace(finish=finish, auxiliary=lambda _: {"branch_logits": others})
+
+    @nn.nowrap
+    def _member(
+        self, prefix: str, encoded: Encoded, batch: Batch, train: bool
+    ) -> Float[Array, "pairs width"]:
         width, precision, rate = self.pair_dim, self.precision, self.pair_dropout * train
-        labels = label_table(self, "label_embedding", self.hidden_dim, normal(0.3))
-        nodes = jnp.hstack([encoded.context, labels[encoded.labels]])
+        start = normal(0.3 / self.label_scale)
+        labels = label_table(self, f"{prefix}label_embedding", self.hidden_dim, start)
+        nodes = jnp.hstack([encoded.context, self.label_scale * labels[encoded.labels]])
         nodes = dropout(self, nodes, rate, object_keys, batch)
         rows = batch.subjects, batch.objects, batch.union_index
-        project = Dense(width, precision, "kaiming", name="inputs")
+        project = Dense(width, precision, "kaiming", name=f"{prefix}inputs")
         x = project(nodes, nodes, batch.union_features, rows=rows)
         if self.pair_geometry:
-            x += Dense(width, "float32", name="geometry")(pair_geometry(batch))
+            x += Dense(width, "float32", name=f"{prefix}geometry")(pair_geometry(batch))
         for index in range(self.pair_layers):
-            expand = Dense(2 * width, precision, name=f"expand_{index}")
-            value, gate = jnp.split(expand(LayerNorm(name=f"norm_{index}")(x)), 2, axis=1)
+            expand = Dense(2 * width, precision, name=f"{prefix}expand_{index}")
+            value, gate = jnp.split(expand(LayerNorm(name=f"{prefix}norm_{index}")(x)), 2, axis=1)
             inner = dropout(self, value * nn.silu(gate), rate, pair_keys, batch)
-            x += Dense(width, precision, name=f"contract_{index}")(inner)
-        pairs = PairFeatures(LayerNorm(name="norm")(x), initializer="uniform")
-        if not self.count_mixing:
-            return pairs
-        table = pair_table(self, "counted", AVERAGES, 0, _predicate_shares)
-        counted = table.rows(encoded.labels[batch.subjects], encoded.labels[batch.objects])
-        shares = self.count_mixing * counted
-        return pairs if train else pairs._replace(finish=lambda logits: mixed(logits, shares))
+            x += Dense(width, precision, name=f"{prefix}contract_{index}")(inner)
+        return LayerNorm(name=f"{prefix}norm")(x)
+
+
+def averaged(*logits: Logits) -> Logits:
+    """Returns the logarithm of the mean of their probabilities."""
+    return nn.logsumexp(nn.log_softmax(jnp.stack(logits)), axis=0) - jnp.log(len(logits))
 
 
 def _predicate_shares(xp: Any, probabilities: Any) -> Any:
