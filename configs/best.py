@@ -12,6 +12,7 @@ from sgg_jax.config import preset_config
 MODEL = {
     "batch_size": 32,
     "adjustment.enabled": True,
+    "adjustment.strength": 0.7,  # a small validation split would choose it less well
     "adjustment.usual_boxes": 8,
     "model.encoder": "transformer",
     "model.head": "mlp",

@@ -97,7 +97,10 @@ def test_an_ensemble_predicts_the_mean_of_the_members_that_it_trains(store):
 
     each, scores = both(variables)
     assert len(each) == 3 and not np.allclose(each[1], each[2], atol=0.1)
-    np.testing.assert_allclose(scores, softmax(np.array(each), axis=2).mean(axis=0), atol=1e-6)
+    unrelated = softmax(each[0], axis=1)[:, :1]
+    predicates = softmax(np.array(each)[..., 1:], axis=2).mean(axis=0)
+    np.testing.assert_allclose(scores, np.c_[unrelated, (1 - unrelated) * predicates], atol=1e-6)
+    np.testing.assert_allclose(softmax(np.array(each[1:]), axis=2)[..., 0], 0.5, atol=1e-6)
     counts = open_store(store)["train"].predicate_counts() + 1
     blank, _ = both(variables | {"params": jax.tree.map(np.zeros_like, variables["params"])})
     np.testing.assert_allclose(np.exp(blank)[:, 0, 1:], [counts / counts.sum()] * 3, rtol=1e-5)
@@ -138,7 +141,7 @@ def test_adjustment_uses_the_temperature_that_fits_the_validation_scenes(run, tm
 def test_a_scene_with_twice_the_usual_boxes_gets_twice_the_odds_of_strength():
     scores, counts = np.random.default_rng(0).dirichlet(np.ones(4), 5), np.array([90, 9, 1])
     by_size = Adjustment(counts, 0.5, usual_boxes=8)
-    for boxes, strength in ((4, 1 / 3), (8, 1 / 2), (16, 2 / 3)):
+    for boxes, strength in ((2, 1 / 3), (4, 1 / 3), (8, 1 / 2), (16, 2 / 3), (80, 2 / 3)):
         expected = Adjustment(counts, strength)(scores, boxes)
         np.testing.assert_allclose(by_size(scores, np.int32(boxes)), expected, rtol=1e-5)
         np.testing.assert_allclose(jax.jit(by_size.__call__)(scores, boxes), expected, rtol=1e-5)
@@ -161,7 +164,7 @@ def test_the_curve_is_each_strengths_own_evaluation_and_auto_takes_its_validatio
         run.adjusted(2)
 
 
-@pytest.mark.parametrize("name", ["freq:small", pytest.param("best:small", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["freq:small", pytest.param("mlp:small", marks=pytest.mark.slow)])
 def test_a_run_keeps_its_chosen_strength_and_needs_no_store_for_it(name, tmp_path, command):
     splits = {"train": random_records(200, 0), "val": random_records(40, 1)}
     for record in splits["train"][60:]:
@@ -183,9 +186,7 @@ def test_a_run_keeps_its_chosen_strength_and_needs_no_store_for_it(name, tmp_pat
     moved, scene = sgg_jax.load_run(shutil.move(run.path, tmp_path / "moved")), splits["val"][0]
     counts = [sum(r[1] == p for s in splits["train"] for r in s["relations"]) for p in PREDICATES]
     ratio = moved.scores(scene).triple_scores / moved.adjusted(0).scores(scene).triple_scores
-    usual = run.config.adjustment.usual_boxes or len(scene["boxes"])
-    common = (1 - run.adjustment) * usual / len(scene["boxes"])
-    weights = (common + run.adjustment * np.mean(counts) / counts) ** run.temperature
+    weights = (1 - run.adjustment + run.adjustment * np.mean(counts) / counts) ** run.temperature
     np.testing.assert_allclose(ratio / ratio[:, :1], [weights / weights[0]] * len(ratio), rtol=1e-4)
 
 
@@ -193,7 +194,7 @@ def test_an_adjustment_is_never_chosen_without_validation_data(tmp_path):
     write_dataset(tmp_path, train=random_records(4, 0), test=random_records(4, 1))
     store = sgg_jax.extract_store(tmp_path, "layout", tmp_path)
     with pytest.raises(SggError, match="no validation relations to choose the adjustment on"):
-        sgg_jax.train(tiny_config(store, name="best:small"), tmp_path / "run")
+        sgg_jax.train(tiny_config(store, name="mlp:small"), tmp_path / "run")
     with pytest.raises(SggError, match="has no 'val' split"):
         sgg_jax.train(tiny_config(store, name="freq:small"), tmp_path / "freq").adjusted()
     given = {"adjustment.enabled": True, "adjustment.strength": 0.5, "steps": 2}

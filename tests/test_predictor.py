@@ -83,7 +83,11 @@ def test_a_run_on_the_default_features_exports(photos, tmp_path, task):
     store = sgg_jax.extract_store(
         photos, "owlvit+dinov2", tmp_path, detector="own", precision="float32"
     )
-    run = sgg_jax.train(tiny_config(store, {"task": task, "steps": 2}), tmp_path / "run")
+    changes = {"task": task, "steps": 2}
+    if task == "predcls":
+        changes |= {"adjustment.enabled": True, "adjustment.strength": 0.5}
+        changes |= {"adjustment.usual_boxes": 8}
+    run = sgg_jax.train(tiny_config(store, changes), tmp_path / "run")
     assert_exports_its_graph(run, Image.open(photos / "images/2000.jpg"))
 
 

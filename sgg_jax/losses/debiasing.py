@@ -43,7 +43,9 @@ class Adjustment(NamedTuple):
         """
         weights = rarity_weights(self.counts, self.strength)
         if self.usual_boxes:
-            weights = weights + (1 - self.strength) * (self.usual_boxes / boxes.clip(min=1) - 1)
+            # Without the limits, a detector's many boxes would leave no common predicate.
+            share = self.usual_boxes / boxes.clip(self.usual_boxes / 2, self.usual_boxes * 2)
+            weights = weights + (1 - self.strength) * (share - 1)
         return weights**self.temperature
 
     def __call__(

@@ -25,8 +25,9 @@ class MlpHead(Part):
     It has no frequency bias, which would let it learn the training pairs by heart. Instead,
     predictions are mixed with the counts, which training never sees.
 
-    Several `members` are an ensemble on one encoder: each has its own loss, and their probabilities
-    are averaged. The classifier and PUM belong to the first.
+    Several `members` are an ensemble, whose probabilities of each predicate are averaged. Only the
+    first says whether a pair is related, and has the classifier and PUM. The later half read RoI
+    features in place of the context, so that they make other mistakes.
     """
 
     hidden_dim: Positive = 512
@@ -47,14 +48,22 @@ class MlpHead(Part):
 
     @nn.compact
     def __call__(self, encoded: Encoded, batch: Batch, train: bool) -> PairFeatures:
-        pairs = PairFeatures(self._member("", encoded, batch, train), initializer="uniform")
-        others, prior = {}, np.zeros(self.data.predicates, np.float32)
+        prior = np.zeros(self.data.predicates, np.float32)
         if self.log_prior:
             counts = self.data.statistics.predicate_counts + 1
             prior[1:] = np.log(counts / counts.sum())
-        for name in (f"member_{index}" for index in range(1, self.members)):
-            classify = Dense(self.data.predicates, self.precision, name=f"{name}_logits")
-            others[name] = classify(self._member(f"{name}_", encoded, batch, train)) + prior
+        features, others = self._member("", encoded, batch, train), {}
+        for index in range(1, self.members):
+            name = f"member_{index}"
+            own = (
+                encoded
+                if 2 * index < self.members
+                else encoded._replace(context=batch.roi_features)
+            )
+            classify = Dense(self.data.predicates - 1, self.precision, name=f"{name}_logits")
+            logits = classify(self._member(f"{name}_", own, batch, train)) + prior[1:]
+            # With a constant for the background, unrelated pairs teach this member nothing.
+            others[name] = jnp.pad(nn.log_softmax(logits), ((0, 0), (1, 0)))
         shares = None
         if self.count_mixing:
             table = pair_table(self, "counted", AVERAGES, 0, _predicate_shares)
@@ -62,12 +71,14 @@ class MlpHead(Part):
             shares = self.count_mixing * counted
 
         def finish(logits: Logits) -> Logits:
-            if train:
-                return logits + prior
-            logits = averaged(logits + prior, *others.values()) if others else logits + prior
-            return logits if shares is None else mixed(logits, shares)
+            logits += prior
+            if others and not train:
+                votes = jnp.exp(jnp.stack(list(others.values()))[..., 1:]).sum(axis=0)
+                logits = mixed(logits, votes / self.members)
+            return logits if train or shares is None else mixed(logits, shares)
 
-        return pairs._replace(finish=finish, auxiliary=lambda _: {"branch_logits": others})
+        auxiliary = {"branch_logits": others}
+        return PairFeatures(features, finish, auxiliary=lambda _: auxiliary, initializer="uniform")
 
     @nn.nowrap
     def _member(
@@ -89,11 +100,6 @@ class MlpHead(Part):
             inner = dropout(self, value * nn.silu(gate), rate, pair_keys, batch)
             x += Dense(width, precision, name=f"{prefix}contract_{index}")(inner)
         return LayerNorm(name=f"{prefix}norm")(x)
-
-
-def averaged(*logits: Logits) -> Logits:
-    """Returns the logarithm of the mean of their probabilities."""
-    return nn.logsumexp(nn.log_softmax(jnp.stack(logits)), axis=0) - jnp.log(len(logits))
 
 
 def _predicate_shares(xp: Any, probabilities: Any) -> Any:
