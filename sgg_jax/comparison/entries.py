@@ -23,7 +23,7 @@ from sgg_jax.runs.code import locator
 from sgg_jax.runs.folder import IMPORTED, SAVED, RunFolder, RunRecord
 
 _BEFORE_A_CHANGE = re.compile(r"\+(?=[A-Za-z_][\w.]*=)")
-_TASK_IN_A_NAME = re.compile(rf"[-_. ]?({'|'.join(get_args(Task))})", re.IGNORECASE)
+_TASK_IN_A_NAME = re.compile(rf"( task=|[-_. ])?({'|'.join(get_args(Task))})", re.IGNORECASE)
 _FOR_SOME_TASKS = "sgdet.", "photos", "model.labels"
 DEFAULT_SEEDS = 0, 1, 2
 MAX_POINTS = 1000
@@ -89,9 +89,7 @@ def plan_entries(
     entries = [entry for model in given for entry in planned.get(model, ())]
     if len(tasks) > 1:  # so that a model has one name in all of them
         for entry in entries:
-            entry.name = (
-                _TASK_IN_A_NAME.sub("", entry.name).removesuffix(" task=").strip("-_") or entry.name
-            )
+            entry.name = _TASK_IN_A_NAME.sub("", entry.name).strip("-_") or entry.name
     _name_distinctly([entry for entry in entries if isinstance(entry, Entry)])
     if names is not None:
         _rename(entries, names)
