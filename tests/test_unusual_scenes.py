@@ -63,6 +63,7 @@ def test_lone_boxes_and_unseen_classes_are_finite_and_no_annotation_reaches_a_pr
         train=[*lone, *random_records(1, 1, 3, 3)], test=[none, one, three],
     )  # fmt: skip
     changes = {"task": task, "steps": 3, "batch_size": 2}
+    changes |= {"adjustment.strength": 0.5} if name == "mlp" else {}
     changes |= {"reinforcement.steps": 3, "reinforcement.batch_size": 2} if "hl" in name else {}
     config = tiny_config(store, changes, f"{name}:small")
     run = sgg_jax.train(config, tmp_path / "run", Devices(jax.devices("cpu")[:2]))
